@@ -1,0 +1,1 @@
+"""Operations: a torch reference (`ops`) and tuned versions of each (`tuned`)."""

@@ -1,0 +1,117 @@
+"""Camera frames of any size, laid out in one fixed buffer, so that their size is data to a graph.
+
+The buffer starts with a row of int32 fields for each frame. Each frame's filter table and pixels follow.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+MAX_FRAME_BYTES = 3840 * 2160 * 3
+MAX_TABLE_BYTES = 2**18
+HEADER_BYTES = 1024
+ALIGNMENT = 64
+PRECISION_BITS = 22
+"""The fixed point in which Pillow filters 8-bit images."""
+
+
+class Frame(NamedTuple):
+    pixels: NDArray[np.uint8] | NDArray[np.float32]
+    """[height, width, 3], as uint8 or as float32 in [0, 1]."""
+    filters: NDArray[np.float32]
+    """[2, side, 1 + taps]: for each output row, then column, its first source index (-1: pad) and weights."""
+
+
+class Placement(NamedTuple):
+    """A frame's header row. Offsets and strides count elements, not bytes."""
+
+    filters: int
+    taps: int
+    pixels: int
+    row_stride: int
+    column_stride: int
+    channel_stride: int
+    is_float: int
+
+
+@dataclass(frozen=True)
+class Canvas:
+    """The square image that a model sees, in [-1, 1], cut into patches."""
+
+    side: int
+    patch: int
+    pad: float
+    quantized: bool
+    """Round to 8 bits after each of the two passes, as Pillow does. Frames must then be uint8."""
+
+    @property
+    def patches(self) -> int:
+        return (self.side // self.patch) ** 2
+
+    @property
+    def patch_width(self) -> int:
+        """A patch's values, with zeros after them up to a whole 16 bytes."""
+        return _round_up(3 * self.patch**2, 8)
+
+
+def buffer_bytes(frames: int) -> int:
+    return HEADER_BYTES + frames * _round_up(MAX_FRAME_BYTES + MAX_TABLE_BYTES, ALIGNMENT)
+
+
+def write_frames(buffer: NDArray[np.uint8], frames: Sequence[Frame]) -> int:
+    """Returns the number of bytes used."""
+    end = HEADER_BYTES
+
+    def append(array: NDArray[np.generic]) -> tuple[int, NDArray[np.generic]]:
+        nonlocal end
+        start, end = end, _round_up(end + array.nbytes, ALIGNMENT)
+        stored = np.ndarray(array.shape, array.dtype, buffer, start)
+        stored[...] = array
+        return start // array.itemsize, stored
+
+    header = np.ndarray((len(frames), len(Placement._fields)), np.int32, buffer)
+    for row, (pixels, filters) in zip(header, frames, strict=True):
+        filters_at, _ = append(filters)
+        # A planar frame stays planar: transposing it would take the host ten times as long as a copy.
+        planar = abs(pixels.strides[2]) > abs(pixels.strides[0])
+        pixels_at, stored = append(pixels.transpose(2, 0, 1) if planar else pixels)
+        strides = (stored.transpose(1, 2, 0) if planar else stored).strides
+        steps = (stride // pixels.itemsize for stride in strides)
+        row[:] = (filters_at, filters.shape[2] - 1, pixels_at, *steps, pixels.dtype == np.float32)
+    return end
+
+
+def resize(buffer: Tensor, index: int, canvas: Canvas) -> Tensor:
+    """The torch reference: one frame of the buffer as [side, side, 3]."""
+    fields = len(Placement._fields)
+    place = Placement(*buffer.view(torch.int32)[index * fields :][:fields].tolist())
+    floats = buffer.view(torch.float32)
+    table = floats[place.filters :][: 2 * canvas.side * (1 + place.taps)].view(2, canvas.side, -1)
+    first, weights = table[..., 0].long(), table[..., 1:]
+    sources = first[..., None] + torch.arange(place.taps, device=buffer.device)
+    sources = torch.where(weights != 0, sources, 0)
+    height, width = (sources.amax((1, 2)) + 1).tolist()
+    strides = (place.row_stride, place.column_stride, place.channel_stride)
+    image = (floats if place.is_float else buffer)[place.pixels :].as_strided((height, width, 3), strides)
+
+    if canvas.quantized:
+        weights = (weights * 2**PRECISION_BITS).int()
+    elif not place.is_float:
+        image = image / 255
+    for axis in (1, 0):
+        image = (image[:, sources[axis]] * weights[axis, ..., None]).sum(2).transpose(0, 1)
+        if canvas.quantized:
+            image = ((image + 2 ** (PRECISION_BITS - 1)) >> PRECISION_BITS).clamp(0, 255)
+    if canvas.quantized:
+        image = image / 255
+    inside = (first[0, :, None] >= 0) & (first[1] >= 0)
+    return torch.where(inside[..., None], image * 2 - 1, canvas.pad)
+
+
+def _round_up(size: int, unit: int) -> int:
+    return -(-size // unit) * unit

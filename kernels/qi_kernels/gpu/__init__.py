@@ -1,0 +1,1 @@
+"""The Triton kernels. Only `qi_kernels.tuned` launches them."""

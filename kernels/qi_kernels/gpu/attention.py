@@ -1,0 +1,119 @@
+"""Flash attention. Query heads that share a key head are rows of one tile, and keys may be split over blocks."""
+
+from dataclasses import dataclass
+
+import triton
+import triton.language as tl
+
+from qi_kernels.gpu.dependent import await_inputs, prefetch, release_next
+from qi_kernels.gpu.epilogue import zeros
+
+UNSEEN = tl.constexpr(-1e30)
+"""The score of a masked key. It is finite, so that a split with no keys gives weight 0 and not NaN."""
+
+
+@dataclass(frozen=True)
+class Heads:
+    count: int
+    shared: int
+    """Query heads for each key head."""
+    dim: int
+    block: int
+    tail: int
+    """A head is covered by two powers of two, so that 72 costs 64 + 16 and not 128."""
+    query_stride: int
+    key_stride: int
+    log2_scale: float
+
+
+@triton.jit
+def _load(pointers, live, START: tl.constexpr, SIZE: tl.constexpr, DIM: tl.constexpr):
+    dims = START + tl.arange(0, SIZE)[None, :]
+    return tl.load(pointers[:, None] + dims, live[:, None] & (dims < DIM), 0.0)
+
+
+@triton.jit
+def _store(pointers, live, tile, START: tl.constexpr, DIM: tl.constexpr):
+    dims = START + tl.arange(0, tile.shape[1])[None, :]
+    tl.store(pointers[:, None] + dims, tile, live[:, None] & (dims < DIM))
+
+
+@triton.jit(do_not_specialize=["tokens", "offset", "lead", "span"])
+def attention(
+    q, k, v, starts, out, log_totals, key_batch_stride, tokens, offset, lead, span,
+    H: tl.constexpr, T: tl.constexpr, DEPENDENT: tl.constexpr,
+):  # fmt: skip
+    if T.early:
+        release_next(DEPENDENT)
+    KEY_HEADS: tl.constexpr = H.count // H.shared
+    split, request, key_head = tl.program_id(1), tl.program_id(2) // KEY_HEADS, tl.program_id(2) % KEY_HEADS
+    rows = tl.program_id(0) * T.rows + tl.arange(0, T.rows)
+    token, head = rows // H.shared, key_head * H.shared + rows % H.shared
+    live = token < tokens
+    length = offset
+    if starts is not None:
+        length += tl.load(starts + request)
+    limits = tl.where(token < lead, length - tokens + lead, length)
+    first, end = split * span, tl.minimum(split * span + span, length)
+    k += request * key_batch_stride + key_head * H.dim
+    v += request * key_batch_stride + key_head * H.dim
+    if DEPENDENT and log_totals is not None and tl.program_id(0) == 0:
+        for start in range(first, end, T.columns):
+            lines = tl.minimum(start + tl.arange(0, T.columns), end - 1)[:, None] * H.key_stride
+            lines += tl.arange(0, H.block // 16)[None, :] * 16
+            prefetch(k + lines)
+            prefetch(v + lines)
+    await_inputs(DEPENDENT)
+    if not T.early:
+        release_next(DEPENDENT)
+
+    q += (request * tokens + token) * H.query_stride + head * H.dim
+    queries = _load(q, live, 0, H.block, H.dim)
+    mixed = zeros(T.rows, H.block)
+    if H.tail:
+        query_tails = _load(q, live, H.block, H.tail, H.dim)
+        mixed_tails = zeros(T.rows, H.tail)
+    peak, total = tl.full(rows.shape, UNSEEN, tl.float32), tl.zeros(rows.shape, tl.float32)
+    for start in range(0, T.columns if T.stages == 1 else end - first, T.columns):
+        at = first + start + tl.arange(0, T.columns)
+        keys = _load(k + at * H.key_stride, at < end, 0, H.block, H.dim)
+        values = _load(v + at * H.key_stride, at < end, 0, H.block, H.dim)
+        scores = tl.dot(queries, keys.T, input_precision="ieee")
+        if H.tail:
+            key_tails = _load(k + at * H.key_stride, at < end, H.block, H.tail, H.dim)
+            value_tails = _load(v + at * H.key_stride, at < end, H.block, H.tail, H.dim)
+            scores = tl.dot(query_tails, key_tails.T, scores, input_precision="ieee")
+        scores = tl.where(at[None, :] < limits[:, None], scores * H.log2_scale, UNSEEN)
+        new_peak = tl.maximum(peak, tl.max(scores, 1))
+        weights, decay = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
+        peak, total = new_peak, total * decay + tl.sum(weights, 1)
+        weights = weights.to(values.dtype)
+        mixed = tl.dot(weights, values, mixed * decay[:, None], input_precision="ieee")
+        if H.tail:
+            mixed_tails = tl.dot(weights, value_tails, mixed_tails * decay[:, None], input_precision="ieee")
+
+    total = tl.maximum(total, 1.0)  # It is 0 for a split with no keys, and at least 1 for any other.
+    slots = ((split * (tl.num_programs(2) // KEY_HEADS) + request) * tokens + token) * H.count + head
+    _store(out + slots * H.dim, live, mixed * (1 / total)[:, None], 0, H.dim)
+    if H.tail:
+        _store(out + slots * H.dim, live, mixed_tails * (1 / total)[:, None], H.block, H.dim)
+    if log_totals is not None:
+        tl.store(log_totals + slots, peak + tl.log2(total), live)
+
+
+@triton.jit(do_not_specialize=["splits", "rows"])
+def join_splits(
+    partials, log_totals, out, splits, rows,
+    DIM: tl.constexpr, SPLITS: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, DEPENDENT: tl.constexpr,
+):  # fmt: skip
+    release_next(DEPENDENT)
+    split = tl.arange(0, SPLITS)[:, None, None]
+    row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[None, :, None]
+    dims = tl.arange(0, BLOCK)[None, None, :]
+    slots, live = split * rows + row, (split < splits) & (row < rows)
+    await_inputs(DEPENDENT)
+    logs = tl.load(log_totals + slots, live, UNSEEN)
+    mixed = tl.load(partials + slots * DIM + dims, live & (dims < DIM), 0.0).to(tl.float32)
+    weights = tl.exp2(logs - tl.max(logs, 0, keep_dims=True))
+    joined = tl.sum(mixed * weights, 0, keep_dims=True) / tl.sum(weights, 0, keep_dims=True)
+    tl.store(out + row * DIM + dims, joined, (row < rows) & (dims < DIM))

@@ -1,0 +1,208 @@
+"""What happens to a tile of a matrix product: norm, bias, activation, gate, RoPE or residual.
+
+Every product kernel ends here. Its loads stand apart, so that a kernel can issue them early:
+`load_constants` at any time, `load_residual` and `load_squares` once its inputs are written.
+
+Gluon states layouts and Triton infers them, so the caller passes two functions: `INDEX` makes indices along a
+tile's axis, and `COALESCE` rearranges a tile for storing.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from qi_kernels.ops import NORM_EPSILON
+
+EPSILON = tl.constexpr(NORM_EPSILON)
+PAIR_RUN = tl.constexpr(8)
+"""Paired outputs alternate in runs of 8, which puts both halves of a pair in one thread's registers."""
+
+
+class Buffers(NamedTuple):
+    out: Tensor
+    bias: Tensor | None = None
+    weight_scales: Tensor | None = None
+    squares: Tensor | None = None
+    residual: Tensor | None = None
+    gate: Tensor | None = None
+    scale: Tensor | None = None
+    out_values: Tensor | None = None
+    out_squares: Tensor | None = None
+    angles: Tensor | None = None
+    starts: Tensor | None = None
+    cache: Tensor | None = None
+
+
+class Counts(NamedTuple):
+    """What varies without a new compilation."""
+
+    rows: int
+    tokens: int
+    offset: int
+    parts: int
+
+
+@dataclass(frozen=True)
+class Product:
+    kind: str
+    """none, gelu, silu, gated, rotary, residual, or partial: a slice of the depth, for `join` to finish."""
+    width: int
+    depth: int
+    per_row: bool = False
+    max_parts: int = 0
+    head_dim: int = 0
+    positions: int = 0
+    cache_stride: int = 0
+
+
+@triton.jit
+def zeros(ROWS: tl.constexpr, COLUMNS: tl.constexpr):
+    return tl.zeros((ROWS, COLUMNS), tl.float32)
+
+
+@triton.jit
+def plain_index(tile, SIZE: tl.constexpr, AXIS: tl.constexpr):
+    return tl.expand_dims(tl.arange(0, SIZE), 1 - AXIS)
+
+
+@triton.jit
+def plain_coalesce(tile):
+    return tile
+
+
+@triton.jit
+def _grid(tile, row, column, INDEX: tl.constexpr):
+    return row + INDEX(tile, tile.shape[0], 0), column + INDEX(tile, tile.shape[1], 1)
+
+
+@triton.jit
+def _halves(tile):
+    ROWS: tl.constexpr = tile.shape[0]
+    HALF: tl.constexpr = tile.shape[1] // 2
+    low, high = tl.split(tl.permute(tl.reshape(tile, (ROWS, HALF // PAIR_RUN, 2, PAIR_RUN)), (0, 1, 3, 2)))
+    return tl.reshape(low, (ROWS, HALF)), tl.reshape(high, (ROWS, HALF))
+
+
+@triton.jit
+def _vector(pointer, absent, rows, columns, counts, WIDTH: tl.constexpr, PER_ROW: tl.constexpr):
+    if pointer is None:
+        vector = absent
+    elif PER_ROW:
+        vector = tl.load(pointer + rows * WIDTH + columns, (rows < counts.rows) & (columns < WIDTH), 0.0)
+    else:
+        vector = tl.load(pointer + columns, columns < WIDTH, 0.0)
+    return vector
+
+
+@triton.jit
+def _positions(buffers, counts, rows):
+    start = tl.load(buffers.starts + rows // counts.tokens, rows < counts.rows, 0)
+    return start + counts.offset + rows % counts.tokens
+
+
+@triton.jit
+def load_constants(tile, row, column, buffers, counts, P: tl.constexpr, INDEX: tl.constexpr):
+    """All that no kernel of the same call writes."""
+    rows, columns = _grid(tile, row, column, INDEX)
+    weight_scales = _vector(buffers.weight_scales, 1.0, rows, columns, counts, P.width, False)
+    bias = _vector(buffers.bias, 0.0, rows, columns, counts, P.width, P.per_row)
+    if P.kind == "rotary":
+        HALF: tl.constexpr = P.head_dim // 2
+        rows, pairs = _grid(_halves(tile)[0], row, column // 2, INDEX)
+        angle = buffers.angles + _positions(buffers, counts, rows) * HALF + pairs % HALF
+        turns = (rows < counts.rows) & (pairs < P.width // 2 - HALF)  # The last head is the value.
+        first, second = tl.load(angle, turns, 1.0), tl.load(angle + P.positions * HALF, turns, 0.0)
+    else:
+        first = _vector(buffers.gate, 1.0, rows, columns, counts, P.width, P.per_row)
+        second = _vector(buffers.scale, 1.0, rows, columns, counts, P.width, P.per_row)
+    return weight_scales, bias, first, second
+
+
+@triton.jit
+def load_residual(tile, row, column, buffers, counts, P: tl.constexpr, INDEX: tl.constexpr):
+    rows, columns = _grid(tile, row, column, INDEX)
+    return _vector(buffers.residual, 0.0, rows, columns, counts, P.width, True)
+
+
+@triton.jit
+def load_squares(tile, row, buffers, counts, P: tl.constexpr, INDEX: tl.constexpr):
+    if buffers.squares is None:
+        squares = 0.0
+    else:
+        rows, parts = row + INDEX(tile, tile.shape[0], 0), INDEX(tile, P.max_parts, 1)
+        written = (rows < counts.rows) & (parts < counts.parts)
+        squares = tl.load(buffers.squares + parts * counts.rows + rows, written, 0.0)
+    return squares
+
+
+@triton.jit
+def inverse_rms(squares, P: tl.constexpr):
+    return tl.rsqrt(tl.sum(squares, 1) * (1 / P.depth) + EPSILON)
+
+
+@triton.jit
+def _times_sigmoid(x, of):
+    return tl.fdiv(x, 1 + tl.exp(-of))
+
+
+@triton.jit
+def _gelu(x):
+    return _times_sigmoid(x, x * (1.5957691216057308 + 0.07135481627260025 * x * x))
+
+
+@triton.jit
+def _store(out, tile, row, column, counts, WIDTH: tl.constexpr, INDEX: tl.constexpr, COALESCE: tl.constexpr):
+    tile = COALESCE(tile.to(out.dtype.element_ty))
+    rows, columns = _grid(tile, row, column, INDEX)
+    tl.store(out + rows * WIDTH + columns, tile, (rows < counts.rows) & (columns < WIDTH))
+
+
+@triton.jit
+def _store_heads(
+    half, SHIFT: tl.constexpr, row, pair, buffers, counts, P: tl.constexpr, INDEX: tl.constexpr
+):  # fmt: skip
+    HALF: tl.constexpr = P.head_dim // 2
+    QUERIES: tl.constexpr = P.width - 2 * P.head_dim
+    rows, pairs = _grid(half, row, pair, INDEX)
+    columns = pairs + pairs // HALF * HALF + SHIFT
+    live = rows < counts.rows
+    if QUERIES > 0:
+        tl.store(buffers.out + rows * QUERIES + columns, half, live & (pairs < QUERIES // 2))
+    if pair + half.shape[1] > QUERIES // 2:
+        slots = rows // counts.tokens * P.cache_stride + _positions(buffers, counts, rows) * 2 * P.head_dim
+        cached = (pairs >= QUERIES // 2) & (pairs < P.width // 2)
+        tl.store(buffers.cache + slots + (columns - QUERIES), half, live & cached)
+
+
+@triton.jit
+def finish(
+    tile, row, column, split, constants, residual, buffers, counts,
+    P: tl.constexpr, INDEX: tl.constexpr, COALESCE: tl.constexpr,
+):  # fmt: skip
+    weight_scales, bias, first, second = constants
+    tile = tile * weight_scales + bias
+
+    if P.kind == "gated":
+        gate, up = _halves(tile)
+        _store(buffers.out, _gelu(gate) * up, row, column // 2, counts, P.width // 2, INDEX, COALESCE)
+    elif P.kind == "rotary":
+        low, high = _halves(tile)
+        _store_heads(low * first - high * second, 0, row, column // 2, buffers, counts, P, INDEX)
+        _store_heads(high * first + low * second, P.head_dim // 2, row, column // 2, buffers, counts, P, INDEX)
+    elif P.kind == "residual":
+        tile = residual + tile * first
+        _store(buffers.out_values, tile, row, column, counts, P.width, INDEX, plain_coalesce)
+        _store(buffers.out, tile * second, row, column, counts, P.width, INDEX, plain_coalesce)
+        rows = row + INDEX(tile, tile.shape[0], 0)
+        part = buffers.out_squares + column // tile.shape[1] * counts.rows
+        tl.store(part + rows, tl.expand_dims(tl.sum(tile * tile, 1), 1), rows < counts.rows)
+    else:
+        if P.kind == "gelu":
+            tile = _gelu(tile)
+        elif P.kind == "silu":
+            tile = _times_sigmoid(tile, tile)
+        out = buffers.out + split * counts.rows * P.width
+        _store(out, tile, row, column, counts, P.width, INDEX, COALESCE)

@@ -1,0 +1,128 @@
+"""Every operation's signature, and its plain torch reference.
+
+Activations are [batch, tokens, width]. A bias, gate or scale is [width], or [batch, tokens, width] where
+each row has its own.
+"""
+
+from dataclasses import dataclass, replace
+from typing import Literal, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from qi_kernels.frames import Canvas, resize
+
+NORM_EPSILON = 1e-6
+Activation = Literal["none", "gelu", "silu"]
+
+
+@dataclass(frozen=True)
+class Weight:
+    """A projection, in the order that `Ops.pack` chose: (x @ matrix.T) * scales + bias."""
+
+    matrix: Tensor
+    bias: Tensor | None = None
+    scales: Tensor | None = None
+
+    def at(self, step: int) -> "Weight":
+        """For a projection packed with a bias for each step."""
+        return self if self.bias is None else replace(self, bias=self.bias[step])
+
+
+class Stream(NamedTuple):
+    """A residual stream, with its RMS norm ready for the next projection."""
+
+    values: Tensor
+    scaled: Tensor
+    squares: Tensor | None = None
+    """Sums of squares, in parts. When present, the next projection still has to divide by their root mean."""
+
+
+class Span(NamedTuple):
+    """Where a pass's tokens stand: after `starts[request] + offset` earlier ones."""
+
+    starts: Tensor
+    offset: int = 0
+
+
+class Ops:
+    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+        self.device = device
+        self.dtype = dtype
+
+    def pack(
+        self, matrix: Tensor, bias: Tensor | None = None, scales: Tensor | None = None, *, paired: int = 0
+    ) -> Weight:
+        """`paired` is the size of the output groups whose halves are combined: a rotary head, or gate and up."""
+        return Weight(matrix.to(self.dtype).contiguous(), _float(bias), _float(scales))
+
+    def patchify(self, frames: Tensor, count: int, canvas: Canvas) -> Tensor:
+        """Resize and pad the buffer's frames: [count, patches, patch_width], each patch in CHW order."""
+        images = torch.stack([resize(frames, index, canvas) for index in range(count)]).permute(0, 3, 1, 2)
+        patches = F.unfold(images, canvas.patch, stride=canvas.patch).transpose(1, 2)
+        return F.pad(patches, (0, canvas.patch_width - patches.shape[-1])).to(self.dtype).contiguous()
+
+    def norm(self, values: Tensor, scale: Tensor) -> Stream:
+        normed = F.rms_norm(values.float(), values.shape[-1:], eps=NORM_EPSILON) * scale
+        return Stream(values.to(self.dtype), normed.to(self.dtype))
+
+    def linear(self, x: Tensor | Stream, weight: Weight, activation: Activation = "none") -> Tensor:
+        y = F.linear(x.scaled if isinstance(x, Stream) else x, weight.matrix).float()
+        if weight.scales is not None:
+            y = y * weight.scales
+        if weight.bias is not None:
+            y = y + weight.bias
+        if activation != "none":
+            y = F.silu(y) if activation == "silu" else F.gelu(y, approximate="tanh")
+        return y.to(self.dtype)
+
+    def gated_linear(self, x: Stream, weight: Weight) -> Tensor:
+        """GELU of the product's first half, times its second half."""
+        gate, up = self.linear(x, weight).chunk(2, -1)
+        return F.gelu(gate, approximate="tanh") * up
+
+    def add_linear(
+        self, residual: Tensor | None, x: Tensor, weight: Weight, scale: Tensor, gate: Tensor | None = None
+    ) -> Stream:
+        """residual + gate * linear(x), and its norm under `scale`."""
+        y = self.linear(x, weight)
+        if gate is not None:
+            y = y * gate
+        return self.norm(y if residual is None else residual + y, scale)
+
+    def rotary_qkv(self, x: Stream, weight: Weight, angles: Tensor, cache: Tensor, span: Span) -> Tensor:
+        """Project to query heads, one key and one value, with RoPE. Returns [batch, tokens, heads, dim].
+
+        `angles` is [2, positions, dim / 2], cosines then sines. Key and value go into `cache`, which is
+        [batch, positions, 2, dim].
+        """
+        heads = self.linear(x, weight).unflatten(-1, (-1, cache.shape[-1]))
+        batch, tokens = heads.shape[:2]
+        positions = span.starts[:, None] + span.offset + torch.arange(tokens, device=self.device)
+        cos, sin = angles[:, positions, None]
+        low, high = heads[:, :, :-1].chunk(2, -1)
+        turned = torch.cat([low * cos - high * sin, high * cos + low * sin], -1).to(self.dtype)
+        requests = torch.arange(batch, device=self.device)[:, None]
+        cache[requests, positions] = torch.stack([turned[:, :, -1], heads[:, :, -1]], 2)
+        return turned[:, :, :-1]
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, seen: Span | None = None, lead: int = 0) -> Tensor:
+        """Attention over [batch, tokens, heads, dim], to all keys or to those before `seen`.
+
+        The first `lead` queries do not see the keys of the other queries, which come last.
+        """
+        mask = None
+        if seen is not None:
+            tokens = q.shape[1]
+            hidden = (torch.arange(tokens, device=self.device) < lead) * (tokens - lead)
+            limits = seen.starts[:, None] + seen.offset - hidden
+            mask = (torch.arange(k.shape[1], device=self.device) < limits[..., None])[:, None]
+            # What an earlier call left beyond the limit may be NaN, which a zero weight does not remove.
+            k, v = (torch.where(mask[:, 0, -1, :, None, None], t, 0) for t in (k, v))
+        q, k, v = (t.transpose(1, 2) for t in (q, k, v))
+        return F.scaled_dot_product_attention(q, k, v, mask, enable_gqa=True).transpose(1, 2).flatten(2)
+
+
+def _float(vector: Tensor | None) -> Tensor | None:
+    return None if vector is None else vector.float().contiguous()

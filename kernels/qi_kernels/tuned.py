@@ -1,0 +1,200 @@
+"""The operations on Triton kernels and cuBLAS. Which tactic each call uses is data: see `tuning`."""
+
+import math
+from collections import Counter
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from triton import cdiv, next_power_of_2
+
+from qi_kernels.device import Gpu
+from qi_kernels.frames import Canvas
+from qi_kernels.gpu import attention, matmul, patchify
+from qi_kernels.gpu.epilogue import PAIR_RUN, Buffers, Counts, Product
+from qi_kernels.ops import Activation, Ops, Span, Stream, Weight
+from qi_kernels.tactics import Site, Tactic, candidates
+
+
+class TunedOps(Ops):
+    def __init__(self, device: torch.device, dtype: torch.dtype, gpu: Gpu) -> None:
+        super().__init__(device, dtype)
+        self.gpu = gpu
+        self.tactics: dict[Site, Tactic] = {}
+        self.visited: Counter[Site] = Counter()
+        self.compiled: list[Any] | None = None
+        """While this is a list, kernels are compiled into it and not run."""
+
+    def candidates(self, site: Site) -> list[Tactic]:
+        return candidates(site, self.gpu, self.dtype.itemsize)
+
+    def pack(
+        self, matrix: Tensor, bias: Tensor | None = None, scales: Tensor | None = None, *, paired: int = 0
+    ) -> Weight:
+        if paired:
+            order = torch.arange(len(matrix), device=self.device).view(-1, 2, paired // 2)
+            order = order.unflatten(2, (-1, PAIR_RUN.value))
+            order = order.transpose(1, 2).flatten()
+            matrix = matrix[order]
+            bias, scales = (None if vector is None else vector[..., order] for vector in (bias, scales))
+        return super().pack(matrix, bias, scales)
+
+    def patchify(self, frames: Tensor, count: int, canvas: Canvas) -> Tensor:
+        out = self._empty(count, canvas.patches, canvas.patch_width)
+        views = (frames, frames.view(torch.int32), frames.view(torch.float32))
+        sizes = (canvas, canvas.patch_width, next_power_of_2(canvas.patch_width))
+        self._launch(patchify.patchify, (canvas.patches, count), *views, out, *sizes, num_warps=8, launch_pdl=False)
+        return out
+
+    def norm(self, values: Tensor, scale: Tensor) -> Stream:
+        width = values.shape[-1]
+        buffers = Buffers(self._empty(*values.shape), scale=scale, out_values=self._floats(*values.shape))
+        product = Product("residual", width, width, per_row=scale.ndim > 1)
+        counts = Counts(values.numel() // width, values.shape[1], 0, 0)
+        return _stream(self._join(values.contiguous(), 1, buffers, counts, product))
+
+    def linear(self, x: Tensor | Stream, weight: Weight, activation: Activation = "none") -> Tensor:
+        out = self._empty(*_inputs(x).shape[:2], len(weight.matrix))
+        return self._project(activation, x, weight, Buffers(out)).out
+
+    def gated_linear(self, x: Stream, weight: Weight) -> Tensor:
+        out = self._empty(*x.scaled.shape[:2], len(weight.matrix) // 2)
+        return self._project("gated", x, weight, Buffers(out)).out
+
+    def add_linear(
+        self, residual: Tensor | None, x: Tensor, weight: Weight, scale: Tensor, gate: Tensor | None = None
+    ) -> Stream:
+        shape = (*x.shape[:2], len(weight.matrix))
+        buffers = Buffers(self._empty(*shape), residual=residual, gate=gate, scale=scale, out_values=self._floats(*shape))
+        return _stream(self._project("residual", x, weight, buffers))
+
+    def rotary_qkv(self, x: Stream, weight: Weight, angles: Tensor, cache: Tensor, span: Span) -> Tensor:
+        dim = cache.shape[-1]
+        out = self._empty(*x.scaled.shape[:2], len(weight.matrix) // dim - 2, dim)
+        buffers = Buffers(out, angles=angles, starts=span.starts, cache=cache)
+        sizes = {"head_dim": dim, "positions": angles.shape[1], "cache_stride": cache.stride(0)}
+        return self._project("rotary", x, weight, buffers, span.offset, **sizes).out
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, seen: Span | None = None, lead: int = 0) -> Tensor:
+        batch, tokens, count, dim = q.shape
+        keys, key_heads = k.shape[1:3]
+        shared = count // key_heads
+        tactic = self._choose(Site("attention", tokens, dim, keys, batch * key_heads, shared))
+        block = max(16, 1 << dim.bit_length() - 1)
+        tail = max(16, next_power_of_2(dim - block)) if dim > block else 0
+        scale = math.log2(math.e) / math.sqrt(dim)
+        heads = attention.Heads(count, shared, dim, block, tail, q.stride(1), k.stride(1), scale)
+        span = tactic.columns * (cdiv(keys, tactic.columns * tactic.splits) if tactic.stages > 1 else 1)
+        splits = cdiv(keys, span)
+
+        partials = self._empty(splits, batch, tokens, count * dim)
+        log_totals = self._floats(splits, batch, tokens, count) if splits > 1 else None
+        starts, offset = seen or (None, keys)
+        self._launch(
+            attention.attention,
+            (cdiv(tokens * shared, tactic.rows), splits, batch * key_heads),
+            *(q, k, v, starts, partials, log_totals, k.stride(0), tokens, offset, lead, span),
+            *(heads, replace(tactic, splits=0), self.gpu.dependent_launch),
+            num_warps=tactic.warps,
+            num_stages=tactic.stages,
+        )
+        if splits == 1:
+            return partials[0]
+        out, rows = self._empty(batch, tokens, count * dim), batch * tokens * count
+        most_splits = next_power_of_2(splits)
+        block_rows = max(1, 8 // most_splits)
+        self._launch(
+            attention.join_splits,
+            (cdiv(rows, block_rows),),
+            *(partials, log_totals, out, splits, rows),
+            *(dim, most_splits, block_rows, next_power_of_2(dim), self.gpu.dependent_launch),
+            num_warps=4,
+        )
+        return out
+
+    def _project(
+        self, kind: str, x: Tensor | Stream, weight: Weight, buffers: Buffers, offset: int = 0, **sizes: int
+    ) -> Buffers:
+        width, depth = weight.matrix.shape
+        batch, tokens = _inputs(x).shape[:2]
+        inputs = _inputs(x).reshape(-1, depth)
+        squares = x.squares if isinstance(x, Stream) else None
+        parts = 0 if squares is None else len(squares)
+        buffers = buffers._replace(bias=weight.bias, weight_scales=weight.scales, squares=squares)
+        vectors = {name: v for name in ("bias", "gate", "scale") if (v := getattr(buffers, name)) is not None}
+        if per_row := any(vector.ndim > 1 for vector in vectors.values()):
+            buffers = buffers._replace(**{n: v.expand(batch, tokens, width).contiguous() for n, v in vectors.items()})
+        counts = Counts(len(inputs), tokens, offset, parts)
+        product = Product(kind, width, depth, per_row, max(16, next_power_of_2(parts)), **sizes)
+
+        tactic = self._choose(Site(kind, counts.rows, width, depth))
+        if tactic.kernel == "cublas":
+            return self._join(inputs @ weight.matrix.T, 1, buffers, counts, product)
+        if tactic.splits == 1:
+            return self._matmul(inputs, weight.matrix, buffers, counts, product, tactic)
+        partials = Buffers(self._floats(tactic.splits, counts.rows, width))
+        self._matmul(inputs, weight.matrix, partials, counts, Product("partial", width, depth), tactic)
+        return self._join(partials.out, tactic.splits, buffers, counts, product)
+
+    def _matmul(
+        self, x: Tensor, w: Tensor, buffers: Buffers, counts: Counts, product: Product, tactic: Tactic
+    ) -> Buffers:
+        grid = (cdiv(counts.rows, tactic.rows + tactic.tail), cdiv(product.width, tactic.columns), tactic.splits)
+        buffers = self._with_squares(buffers, grid[1], counts)
+        arguments = (buffers, *counts, product, tactic)
+        if tactic.kernel == "portable":
+            options = {"num_warps": tactic.warps, "num_stages": tactic.stages}
+            self._launch(matmul.matmul, grid, x, w, *arguments, self.gpu.dependent_launch, **options)
+            return buffers
+
+        from qi_kernels.gpu import hopper  # Gluon differs between Triton releases; see `tactics`.
+
+        inputs = hopper.describe(x, tactic.rows, tactic.depth)
+        weights = hopper.describe(w, tactic.columns, tactic.depth)
+        if tactic.kernel == "resident":
+            self._launch(hopper.resident_matmul, grid, inputs, weights, *arguments, num_warps=tactic.warps)
+        else:
+            tails = hopper.describe(x, tactic.tail or tactic.rows, tactic.depth)
+            blocks = (min(math.prod(grid), self.gpu.sms * tactic.blocks),)
+            self._launch(hopper.streaming_matmul, blocks, inputs, tails, weights, *arguments, num_warps=tactic.warps)
+        return buffers
+
+    def _join(self, partials: Tensor, splits: int, buffers: Buffers, counts: Counts, product: Product) -> Buffers:
+        rows, columns, warps = (1, 256, 2) if counts.rows <= 64 else (2, 512, 4)
+        grid = (cdiv(counts.rows, rows), cdiv(product.width, columns))
+        buffers = self._with_squares(buffers, grid[1], counts)
+        sizes = (product, splits, rows, columns, self.gpu.dependent_launch)
+        self._launch(matmul.join, grid, partials, buffers, *counts, *sizes, num_warps=warps)
+        return buffers
+
+    def _with_squares(self, buffers: Buffers, parts: int, counts: Counts) -> Buffers:
+        if buffers.out_values is None:
+            return buffers
+        return buffers._replace(out_squares=self._floats(parts, counts.rows))
+
+    def _choose(self, site: Site) -> Tactic:
+        self.visited[site] += 1
+        return self.tactics.get(site.rounded()) or self.candidates(site.rounded())[0]
+
+    def _launch(self, kernel: Any, grid: tuple[int, ...], *arguments: Any, **options: Any) -> None:
+        options.setdefault("launch_pdl", self.gpu.dependent_launch)
+        if self.compiled is None:
+            kernel[grid](*arguments, **options)
+        else:
+            self.compiled.append(kernel.warmup(*arguments, grid=grid, **options))
+
+    def _empty(self, *shape: int) -> Tensor:
+        return torch.empty(shape, device=self.device, dtype=self.dtype)
+
+    def _floats(self, *shape: int) -> Tensor:
+        return torch.empty(shape, device=self.device, dtype=torch.float32)
+
+
+def _inputs(x: Tensor | Stream) -> Tensor:
+    return x.scaled if isinstance(x, Stream) else x
+
+
+def _stream(buffers: Buffers) -> Stream:
+    assert buffers.out_values is not None
+    return Stream(buffers.out_values, buffers.out, buffers.out_squares)

@@ -1,0 +1,17 @@
+"""Errors whose message is meant for the user, whole and without a traceback."""
+
+from typing import Literal
+
+Cause = Literal["malformed", "too_large", "missing_input", "invalid_input", "invalid_output"]
+
+
+class LoadError(Exception):
+    """The model cannot be served as asked."""
+
+
+class RequestError(ValueError):
+    """One request gets no actions. The next is unaffected."""
+
+    def __init__(self, message: str, cause: Cause = "invalid_input") -> None:
+        super().__init__(message)
+        self.cause = cause

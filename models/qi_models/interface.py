@@ -1,0 +1,140 @@
+"""All that the engine and the server know of a model."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Literal, NamedTuple, Protocol
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from qi_kernels.frames import Frame
+from qi_kernels.ops import Ops
+from qi_models.errors import LoadError
+
+Floats = NDArray[np.floating[Any]]
+Image = NDArray[Any]
+"""uint8, or float in [0, 1]."""
+
+
+@dataclass(frozen=True)
+class Options:
+    """What the user may say about a checkpoint, because its files do not."""
+
+    preset: str | None = None
+    tokenizer: Path | None = None
+    steps: int | None = None
+    optional_cameras: Sequence[str] = ()
+    lerobot_version: Literal["0.4", "0.5"] | None = None
+
+
+@dataclass(frozen=True)
+class Camera:
+    names: tuple[str, ...]
+    """The keys it may arrive under, the robot's own first."""
+    size: tuple[int, int]
+    """Height and width in training. Any other size is resized as training would have."""
+    presence: Literal["required", "optional", "unused"] = "required"
+
+
+@dataclass(frozen=True)
+class Signature:
+    cameras: tuple[Camera, ...]
+    state_names: tuple[str, ...]
+    state_dim: int
+    action_dim: int
+    noise_shape: tuple[int, int]
+    robot: str | None = None
+    default_prompt: str | None = None
+
+    def __post_init__(self) -> None:
+        if all(camera.presence == "unused" for camera in self.cameras):
+            raise LoadError("the checkpoint lists no camera")
+
+    def with_optional(self, names: Sequence[str]) -> "Signature":
+        known = [name for camera in self.cameras for name in camera.names]
+        if unknown := [name for name in names if name not in known]:
+            raise LoadError(f"--optional-camera {unknown[0]}: the model's cameras are {', '.join(known)}")
+        cameras = (replace(c, presence="optional") if set(c.names) & set(names) else c for c in self.cameras)
+        return replace(self, cameras=tuple(cameras))
+
+
+class Observation(NamedTuple):
+    """Checked and finite. Images are HWC, one for each camera of the signature, None where absent."""
+
+    images: Sequence[Image | None]
+    state: Floats
+    prompt: str
+    noise: Floats
+
+
+Variant = tuple[int, ...]
+"""The sizes that are fixed in a graph. One is captured for each variant."""
+
+
+class Call(NamedTuple):
+    """What one run of a network reads."""
+
+    variant: Variant
+    arrays: Mapping[str, NDArray[Any]]
+    frames: Sequence[Frame]
+
+
+class Processor(Protocol):
+    @property
+    def signature(self) -> Signature: ...
+
+    def encode(self, observation: Observation) -> Call: ...
+
+    def decode(self, output: Floats, observation: Observation) -> Floats:
+        """Actions in the robot's units."""
+
+    def samples(self, observation: Observation) -> list[Call]:
+        """A call of every variant that `encode` can return, the likeliest first."""
+
+    def count_tokens(self, prompt: str, state: Floats) -> int: ...
+
+
+Stage = Callable[[Tensor], Tensor]
+
+
+class Network(Protocol):
+    @property
+    def buffers(self) -> Mapping[str, tuple[tuple[int, ...], torch.dtype]]:
+        """The shape and type of each array of a call."""
+
+    def stages(self, inputs: Mapping[str, Tensor], variant: Any, brief: bool = False) -> dict[str, Stage]:
+        """The first takes the frame buffer, each other one the last one's result.
+
+        `brief` ones do each kind of operation, in its usual company, only a few times. They are for tuning.
+        """
+
+
+class Build(Protocol):
+    def __call__(self, ops: Ops, resident: bool = True, on_read: Callable[[int, int], None] | None = None) -> Network:
+        """Unless `resident`, each layer is read from the checkpoint when it runs, and dropped after.
+
+        `on_read` is told how many tensors of how many have been read.
+        """
+
+
+@dataclass(frozen=True)
+class Model:
+    """A checkpoint that has been checked, but whose weights are not read yet."""
+
+    family: str
+    processor: Processor
+    build: Build
+    parameters: int
+    """How many stay in memory."""
+    steps: int
+    random: bool
+
+
+class Shape(NamedTuple):
+    """A benchmark's workload."""
+
+    preset: str
+    tokens: int

@@ -1,0 +1,124 @@
+"""The parts of a LeRobot checkpoint that all its policies share: features and processor files."""
+
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any, Literal, TypeVar
+
+import numpy as np
+import torch
+from pydantic import BaseModel, PositiveInt
+
+from qi_models.errors import LoadError
+from qi_models.files import read_json, validate
+from qi_models.normalize import Normalizer, check_statistics
+from qi_models.weights import TensorFile
+
+T = TypeVar("T")
+STATE, ACTION = "observation.state", "action"
+STATISTICS = {"MEAN_STD": ("mean", "std"), "MIN_MAX": ("min", "max"), "QUANTILES": ("q01", "q99"), "QUANTILE10": ("q10", "q90")}
+RENAME, NORMALIZE, RELATIVE = "rename_observations_processor", "normalizer_processor", "relative_actions_processor"
+UNNORMALIZE, ABSOLUTE = "unnormalizer_processor", "absolute_actions_processor"
+PLUMBING = ("to_batch_processor", "device_processor")
+
+
+class Feature(BaseModel):
+    type: Literal["VISUAL", "STATE", "ACTION", "ENV", "REWARD", "LANGUAGE"]
+    shape: list[PositiveInt]
+
+
+class Step(BaseModel):
+    registry_name: str
+    config: dict[str, Any] = {}
+    state_file: str | None = None
+
+
+class StepsFile(BaseModel):
+    steps: list[Step]
+
+
+class Renaming(BaseModel):
+    rename_map: dict[str, str] = {}
+
+
+class Normalization(BaseModel):
+    norm_map: dict[
+        Literal["VISUAL", "STATE", "ACTION", "ENV", "REWARD", "LANGUAGE"],
+        Literal["IDENTITY", "MEAN_STD", "MIN_MAX", "QUANTILES", "QUANTILE10"],
+    ]
+    eps: float = 1e-8
+    normalize_observation_keys: list[str] | None = None
+
+
+class Relative(BaseModel):
+    enabled: bool = False
+    exclude_joints: list[str] = []
+    action_names: list[str] | None = None
+
+
+class Pipeline:
+    """One processor file. A step that Qi does not know is refused, since skipping it would change the actions."""
+
+    def __init__(self, path: Path, known: Collection[str]) -> None:
+        self.path = path
+        self.steps: dict[str, Step] = {}
+        for step in read_json(path, StepsFile).steps:
+            name = RELATIVE if step.registry_name == "delta_actions_processor" else step.registry_name
+            if name in PLUMBING:
+                continue
+            if name not in known or name in self.steps:
+                raise LoadError(f"{path}: the step {name!r} is unknown or repeated")
+            self.steps[name] = step
+
+    def config(self, name: str, schema: type[T]) -> T:
+        return validate(self.steps[name].config if name in self.steps else {}, schema, f"{self.path}, {name}")
+
+    def require(self, *names: str) -> None:
+        if tuple(name for name in self.steps if name in names) != names:
+            raise LoadError(f"{self.path} must have these steps, in this order: {', '.join(names)}")
+
+    def normalizer(self, name: str, key: str, kind: Literal["STATE", "ACTION"], dim: int) -> Normalizer:
+        """`dim` counts only where no statistics are needed: a fine-tune's config keeps its base model's shapes."""
+        self.require(name)
+        config = self.config(name, Normalization)
+        if config.norm_map.get("VISUAL", "IDENTITY") != "IDENTITY":
+            raise LoadError(f"{self.path}: normalising images by {config.norm_map['VISUAL']} is not supported")
+        mode, only = config.norm_map.get(kind, "IDENTITY"), config.normalize_observation_keys
+        if mode == "IDENTITY" or (kind == "STATE" and only is not None and key not in only):
+            return Normalizer(np.zeros(dim, np.float32), np.ones(dim, np.float32), np.ones(dim, np.float32))
+
+        state_file = self.steps[name].state_file
+        if not state_file:
+            raise LoadError(f"{self.path} names no statistics for {key}; a base model needs fine-tuning first")
+        file = TensorFile(self.path.with_name(Path(state_file).name))
+        wanted = [f"{key}.{statistic}" for statistic in STATISTICS[mode]]
+        if not all(tensor in file.shapes for tensor in wanted):
+            present = ", ".join(sorted(tensor for tensor in file.shapes if key in tensor)) or "none for that key"
+            raise LoadError(f"{file.path} lacks the statistics {' and '.join(wanted)}; it has {present}")
+        origin, other = (file.read(tensor, torch.device("cpu"), torch.float32).numpy() for tensor in wanted)
+        check_statistics(f"{key} in {file.path}", origin, other, is_range=mode != "MEAN_STD")
+        if mode == "MEAN_STD":
+            return Normalizer(origin, other + np.float32(config.eps), other)
+        spread = np.where(other == origin, np.float32(config.eps), other - origin)
+        return Normalizer(origin, spread, spread, centered=True)
+
+
+def wire_names(key: str, before: Pipeline) -> tuple[str, ...]:
+    """The keys that LeRobot's renaming turns into `key`."""
+    renames = before.config(RENAME, Renaming).rename_map
+    return (*(source for source, target in renames.items() if target == key), *([] if key in renames else [key]))
+
+
+def relative_actions(before: Pipeline, after: Pipeline, action_dim: int, state_dim: int) -> tuple[int, ...]:
+    config = before.config(RELATIVE, Relative)
+    if config.enabled != after.config(ABSOLUTE, Relative).enabled:
+        raise LoadError(f"{before.path} and {after.path} disagree on whether actions are relative")
+    if not config.enabled:
+        return ()
+    before.require(RELATIVE, NORMALIZE)
+    after.require(UNNORMALIZE, ABSOLUTE)
+    if state_dim < action_dim:
+        raise LoadError(f"{before.path}: {action_dim} relative actions need as many state values, not {state_dim}")
+    excluded = [joint.lower() for joint in config.exclude_joints if joint]
+    names = enumerate(config.action_names or ())
+    absolute = {index for index, name in names if any(joint in name.lower() for joint in excluded)}
+    return tuple(index for index in range(action_dim) if index not in absolute)

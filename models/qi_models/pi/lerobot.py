@@ -1,0 +1,116 @@
+"""LeRobot's pi0 and pi0.5 checkpoints, from its release 0.4 on."""
+
+from pathlib import Path
+from typing import Literal
+
+from pydantic import BaseModel, NonNegativeInt, PositiveFloat, PositiveInt
+
+from qi_kernels.frames import Canvas
+from qi_models import lerobot
+from qi_models.errors import LoadError
+from qi_models.files import read_json
+from qi_models.interface import Camera, Options, Signature
+from qi_models.lerobot import ACTION, STATE, Feature, Pipeline
+from qi_models.pi import prompt
+from qi_models.pi.processor import PiProcessor
+from qi_models.pi.tensors import Sizes
+from qi_models.tokenizer import find_tokenizer
+
+TOKENIZE = "tokenizer_processor"
+PROMPT_STEPS = {"pi05": "pi05_prepare_state_tokenizer_processor_step", "pi0": "pi0_new_line_processor"}
+EMPTY_CAMERA = "observation.images.empty_camera_"
+
+
+class Config(BaseModel):
+    type: str
+    input_features: dict[str, Feature]
+    output_features: dict[str, Feature]
+    chunk_size: PositiveInt
+    num_inference_steps: PositiveInt
+    image_resolution: tuple[int, int]
+    max_state_dim: PositiveInt = 32
+    min_period: PositiveFloat = 0.004
+    max_period: PositiveFloat = 4.0
+    empty_cameras: NonNegativeInt = 0
+    use_relative_actions: bool | None = None
+    """First written by 0.5.1, which makes it the sign of a recent checkpoint."""
+    use_peft: Literal[False] = False
+    use_visual_memory: Literal[False] = False
+    use_proprioceptive_memory: Literal[False] = False
+
+
+class Tokenizing(BaseModel):
+    max_length: PositiveInt
+    tokenizer_name: str = prompt.PALIGEMMA
+
+
+def read_processor(folder: Path, sizes: Sizes, options: Options) -> PiProcessor:
+    path = folder / "config.json"
+    config, side = read_json(path, Config), sizes.image_side
+    if config.type != sizes.family:
+        raise LoadError(f"{path} says {config.type}, but the tensors are those of {sizes.family}")
+    if config.image_resolution != (side, side):
+        raise LoadError(f"{path} has image_resolution {config.image_resolution}, but the tensors are for {side}")
+    if ACTION not in config.output_features:
+        raise LoadError(f"{path} has no {ACTION!r} among its output_features")
+    if config.use_relative_actions is None and not options.lerobot_version:
+        raise LoadError(
+            f"{path} was written by LeRobot 0.4.x or 0.5.0. They pad images and write the state differently, and "
+            "the files do not tell which trained this model: pass --lerobot-version 0.4 or 0.5"
+        )
+    is_04 = options.lerobot_version == "0.4"
+
+    prompt_step = PROMPT_STEPS[sizes.family]
+    known = (lerobot.RENAME, lerobot.RELATIVE, lerobot.NORMALIZE, prompt_step, TOKENIZE)
+    before = Pipeline(folder / "policy_preprocessor.json", known)
+    after = Pipeline(folder / "policy_postprocessor.json", (lerobot.UNNORMALIZE, lerobot.ABSOLUTE))
+    before.require(prompt_step, TOKENIZE)
+    prompt_format: prompt.PromptFormat = prompt.lerobot_task
+    if sizes.family == "pi05":
+        before.require(lerobot.NORMALIZE, prompt_step)
+        prompt_format = prompt.with_padded_state(config.max_state_dim) if is_04 else prompt.with_state
+
+    listed_state = config.input_features[STATE].shape[0] if STATE in config.input_features else config.max_state_dim
+    action_dim = config.output_features[ACTION].shape[0]
+    state = before.normalizer(lerobot.NORMALIZE, STATE, "STATE", listed_state)
+    actions = after.normalizer(lerobot.UNNORMALIZE, ACTION, "ACTION", action_dim)
+    state_dim = len(state.origin)
+    if len(actions.origin) != action_dim:
+        raise LoadError(f"{path} has {action_dim} actions, but the statistics are for {len(actions.origin)}")
+
+    tokenizing = before.config(TOKENIZE, Tokenizing)
+    signature = Signature(
+        _cameras(config, before, options),
+        lerobot.wire_names(STATE, before),
+        state_dim,
+        action_dim,
+        (config.chunk_size, sizes.action_width),
+        options.preset,
+    )
+    return PiProcessor(
+        sizes,
+        signature,
+        Canvas(side, sizes.vision.patch, pad=-3.0 if is_04 else -1.0, quantized=False),
+        find_tokenizer(options.tokenizer, folder, tokenizing.tokenizer_name, ("tokenizer.json", "tokenizer.model")),
+        prompt_format,
+        tokenizing.max_length,
+        state,
+        actions,
+        lerobot.relative_actions(before, after, action_dim, state_dim),
+        steps=config.num_inference_steps,
+        periods=(config.min_period, config.max_period),
+    )
+
+
+def _cameras(config: Config, before: Pipeline, options: Options) -> tuple[Camera, ...]:
+    shapes = {key: feature.shape for key, feature in config.input_features.items() if feature.type == "VISUAL"}
+    shapes |= {f"{EMPTY_CAMERA}{index}": [3, *config.image_resolution] for index in range(config.empty_cameras)}
+    cameras = []
+    for key, shape in shapes.items():
+        names = lerobot.wire_names(key, before)
+        if len(shape) != 3 or not names:
+            raise LoadError(f"the camera {key} has shape {shape} and is renamed from {list(names)}; it cannot be served")
+        height, width = shape[1:] if shape[0] == 3 else shape[:2]
+        unused = key.startswith(EMPTY_CAMERA) and names == (key,)
+        cameras.append(Camera(names, (height, width), "unused" if unused else "required"))
+    return tuple(cameras)

@@ -1,0 +1,61 @@
+"""Finds the family that a model's name or files belong to."""
+
+from dataclasses import dataclass
+from importlib import import_module
+
+from qi_models.errors import LoadError
+from qi_models.files import fetch_checkpoint, read_json
+from qi_models.interface import Model, Options, Shape
+
+RANDOM = "random:"
+TINY = "-tiny"
+
+
+@dataclass(frozen=True)
+class Family:
+    name: str
+    summary: str
+    module: str
+    """It has `open_checkpoint(folder, options)` and `open_random(name, tiny, options)`."""
+    shapes: dict[str, Shape]
+
+
+FAMILIES = {
+    family.name: family
+    for family in (
+        Family(
+            "pi05",
+            "pi0.5: PaliGemma and a flow-matching action network; LeRobot or openpi PyTorch checkpoints",
+            "qi_models.pi",
+            {"libero": Shape("libero", 10), "aloha": Shape("aloha", 128), "full": Shape("aloha", 200)},
+        ),
+        Family(
+            "pi0",
+            "pi0: as pi0.5, with the state as a token of the action network",
+            "qi_models.pi",
+            {"libero": Shape("libero", 10)},
+        ),
+    )
+}
+
+
+def random_family(name: str) -> Family | None:
+    return _family(name.removeprefix(RANDOM).removesuffix(TINY)) if name.startswith(RANDOM) else None
+
+
+def open_model(name: str, options: Options) -> Model:
+    if name == "demo":
+        name = f"{RANDOM}pi05{TINY}"
+    if family := random_family(name):
+        return import_module(family.module).open_random(family.name, name.endswith(TINY), options)
+    folder = fetch_checkpoint(name)
+    config = folder / "config.json"
+    # openpi is the one stack that records no type.
+    family = _family(str(read_json(config, dict).get("type", "pi05")) if config.exists() else "pi05")
+    return import_module(family.module).open_checkpoint(folder, options)
+
+
+def _family(name: str) -> Family:
+    if name not in FAMILIES:
+        raise LoadError(f"the model family {name!r} is not supported; Qi serves {', '.join(FAMILIES)}")
+    return FAMILIES[name]

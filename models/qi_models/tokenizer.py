@@ -1,0 +1,72 @@
+"""Text to token ids, from a SentencePiece model or a `tokenizer.json`."""
+
+import re
+import zlib
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+import huggingface_hub
+import sentencepiece
+import tokenizers
+
+from qi_models.errors import LoadError
+from qi_models.files import first_line
+
+
+class Tokenizer(NamedTuple):
+    encode: Callable[[str], list[int]]
+    """Adds no special token."""
+    bos: int
+
+
+def find_tokenizer(given: Path | None, checkpoint: Path, hub_id: str, names: tuple[str, ...]) -> Tokenizer:
+    """Look where the user says, else in the checkpoint, in the hub's cache, then on the hub."""
+    if given and given.is_file():
+        return read_tokenizer(given)
+    folder = given or checkpoint / "tokenizer"
+    for path in (folder / name for name in names):
+        if path.is_file():
+            return read_tokenizer(path)
+    if given:
+        raise LoadError(f"--tokenizer {given} is neither a file nor a folder with {' or '.join(names)}")
+    try:
+        cached = (huggingface_hub.try_to_load_from_cache(hub_id, name) for name in names)
+        found = next((path for path in cached if isinstance(path, str)), None)
+        if not found:
+            # The download itself retries for long; this fails at once when there is no network.
+            huggingface_hub.get_hf_file_metadata(huggingface_hub.hf_hub_url(hub_id, names[0]), timeout=5)
+            found = huggingface_hub.hf_hub_download(hub_id, names[0])
+    except Exception as error:  # The hub's client passes on the errors of whichever HTTP library it uses.
+        raise LoadError(
+            f"no tokenizer: {folder / names[0]} is missing and the hub did not give {hub_id} "
+            f"({first_line(error)}). Pass --tokenizer PATH, or accept that model's licence and set HF_TOKEN"
+        ) from error
+    return read_tokenizer(Path(found))
+
+
+def read_tokenizer(path: Path) -> Tokenizer:
+    try:
+        if path.suffix.lower() == ".json":
+            fast = tokenizers.Tokenizer.from_str(path.read_text("utf-8-sig"))
+            fast.no_padding()
+            fast.no_truncation()
+            tokenizer = Tokenizer(lambda text: fast.encode(text, add_special_tokens=False).ids, fast.token_to_id("<bos>"))
+        else:
+            pieces = sentencepiece.SentencePieceProcessor(model_file=str(path))
+            tokenizer = Tokenizer(pieces.encode, pieces.bos_id())
+    except Exception as error:  # `tokenizers` raises nothing narrower.
+        raise LoadError(f"{path} is not a tokenizer: {first_line(error)}") from error
+    if tokenizer.bos is None or tokenizer.bos < 0:
+        raise LoadError(f"the tokenizer {path} has no <bos> token")
+    return tokenizer
+
+
+def hashing_tokenizer(vocabulary: int) -> Tokenizer:
+    """For random weights. As in Gemma's, a word is one token and so is each digit."""
+
+    def encode(text: str) -> list[int]:
+        pieces = re.findall(r" ?[^\W\d]+|.", text, re.DOTALL)
+        return [1 + zlib.crc32(piece.encode()) % (vocabulary - 1) for piece in pieces]
+
+    return Tokenizer(encode, 0)

@@ -1,0 +1,68 @@
+"""Which device, precision and operations a model runs on."""
+
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import psutil
+import torch
+
+from qi_kernels.device import Gpu
+from qi_kernels.ops import Ops
+from qi_models.errors import LoadError
+from qi_server.settings import PolicySettings
+
+PRECISIONS = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+WORKING_SHARE = 0.08
+"""Buffers and activations, beside the weights."""
+
+
+@dataclass(frozen=True)
+class Backend:
+    ops: Ops
+    precision: str
+    gpu: Gpu | None = None
+    stream: Any = None
+    partition: Any = None
+    """The green context that confines `stream` to some of the SMs. It must outlive the stream."""
+
+    @classmethod
+    def choose(cls, settings: PolicySettings) -> "Backend":
+        if settings.device == "cpu" or not torch.cuda.is_available():
+            if settings.device == "cuda" or settings.sms:
+                reason = "it finds no GPU or driver" if torch.version.cuda else "it was built without CUDA"
+                raise LoadError(f"--device cuda and --sms need a GPU, but torch {torch.__version__} has none in use: {reason}")
+            precision = settings.precision or "fp32"
+            return cls(Ops(torch.device("cpu"), PRECISIONS[precision]), precision)
+
+        from qi_kernels.tuned import TunedOps  # A CPU build of torch has no Triton.
+
+        gpu = Gpu.current(settings.sms, settings.kernels == "portable")
+        if gpu.capability < 80:
+            raise LoadError(f"{gpu.name} is older than Ampere, which the kernels need; use --device cpu")
+        stream, partition = torch.cuda.Stream(), None
+        if settings.sms:
+            from torch.cuda.green_contexts import GreenContext
+
+            partition = GreenContext.create(settings.sms, torch.cuda.current_device())
+            stream = partition.Stream()
+        precision = settings.precision or "bf16"
+        return cls(TunedOps(torch.device("cuda"), PRECISIONS[precision], gpu), precision, gpu, stream, partition)
+
+    def active(self) -> AbstractContextManager[object]:
+        """All work for this backend happens inside, in whichever thread."""
+        return torch.cuda.stream(self.stream) if self.gpu else nullcontext()
+
+    def free_bytes(self) -> int:
+        # On a Jetson, CUDA counts the page cache as used, though the kernel gives it up on demand.
+        if self.gpu and not torch.cuda.get_device_properties(self.ops.device).is_integrated:
+            return torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
+        return psutil.virtual_memory().available
+
+    def require_room(self, parameters: int) -> None:
+        needed, free = parameters * self.ops.dtype.itemsize * (1 + WORKING_SHARE), self.free_bytes()
+        if needed > free:
+            raise LoadError(
+                f"too little memory: the model needs {needed / 1e9:.1f} GB in {self.precision}, "
+                f"and {free / 1e9:.1f} GB are free on the {self.ops.device.type} device"
+            )

@@ -1,0 +1,41 @@
+"""`qi demo`: serve a small model, drive it over the socket, and say what happened."""
+
+import statistics
+from time import perf_counter
+
+import numpy as np
+
+from qi_server.client import Refused, connect
+from qi_server.policy import Policy
+from qi_server.samples import sample_observation
+from qi_server.server import serving
+from qi_server.settings import ServerSettings
+
+MODEL = "random:pi05-tiny"
+CALLS = 20
+
+
+def run_demo() -> None:
+    print(f"The demo serves {MODEL}: pi0.5 at test size, with random weights. Its actions mean nothing.")
+    policy = Policy.load(MODEL, tuning_seconds=0)
+    with serving(policy, ServerSettings(port=0)) as url, connect(url) as client:
+        inputs = client.metadata["inputs"]
+        print(f"\nServing at {url} on {client.metadata['device']}. The model expects a prompt and:")
+        for key, array in inputs.items():
+            print(f"  {key}: {array['dtype']} {array['shape']}")
+
+        times = []
+        for seed in range(CALLS):
+            observation = sample_observation(inputs, seed, frame=(480, 640))
+            started = perf_counter()
+            actions = client.infer(observation)["actions"]
+            times.append(perf_counter() - started)
+        print(f"\nSent {CALLS} observations with 640x480 frames. Median round trip: {1e3 * statistics.median(times):.1f} ms")
+        print(f"Each reply is a chunk of {len(actions)} actions. The last began with {np.round(actions[0], 3)}")
+
+        del observation[next(iter(inputs))]
+        try:
+            client.infer(observation)
+        except Refused as refusal:
+            print(f"\nWithout a camera, the server answers with a reason and no actions:\n  {refusal}")
+    print("\nTo serve a real checkpoint: qi serve FOLDER")

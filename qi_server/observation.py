@@ -1,0 +1,121 @@
+"""Checks an observation, whichever way it came. Nothing unchecked reaches a model."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from qi_models.errors import RequestError
+from qi_models.interface import Floats, Image, Observation, Signature
+from qi_server.images import describe, read_image
+from qi_server.robots import find_layout
+
+PROMPT_KEYS = ("prompt", "task")
+MAX_PROMPT_CHARACTERS = 4096
+FLOAT32_MAX = float(np.finfo(np.float32).max)
+
+
+class ObservationReader:
+    def __init__(self, signature: Signature) -> None:
+        self.signature, self.layout = signature, find_layout(signature)
+        self._noise = np.random.default_rng()
+        self._camera_keys = {name for camera in self.layout.cameras for name in camera.names} | {*self.layout.spare_cameras}
+
+    def inputs(self) -> dict[str, dict[str, Any]]:
+        cameras = {
+            camera.names[0]: {"shape": [*camera.size, 3], "dtype": "uint8", "optional": camera.presence == "optional"}
+            for camera in self.layout.cameras
+            if camera.presence != "unused"
+        }
+        state = self.layout.state.items()
+        return cameras | {names[0]: {"shape": [size], "dtype": "float32", "optional": False} for names, size in state}
+
+    def read(self, message: Any) -> Observation:
+        if not isinstance(message, Mapping):
+            raise RequestError(f"the observation: got {describe(message)}, expected a map", "malformed")
+        fields = _flatten(message)
+        parts = [_numbers(*_require(fields, names), (size,)) for names, size in self.layout.state.items()]
+        return Observation(self._images(fields), np.concatenate(parts), self._prompt(fields), self._draw_noise(fields))
+
+    def _images(self, fields: dict[str, Any]) -> list[Image | None]:
+        images: list[Image | None] = []
+        for camera in self.layout.cameras:
+            if camera.presence == "required" or any(name in fields for name in camera.names):
+                images.append(read_image(*_require(fields, camera.names)))
+                continue
+            images.append(None)
+            # A misspelt key must not pass for an absent camera.
+            strays = [key for key, value in fields.items() if key not in self._camera_keys and _looks_like_image(value)]
+            if strays and camera.presence == "optional":
+                raise RequestError(f"{strays[0]:.80}: the model has no such camera, and {camera.names[0]} is absent")
+        if all(image is None for image in images):
+            raise RequestError(f"no camera came; expected {self.layout.cameras[0].names[0]} or another", "missing_input")
+        return images
+
+    def _prompt(self, fields: dict[str, Any]) -> str:
+        if self.signature.default_prompt and not any(key in fields for key in PROMPT_KEYS):
+            return self.signature.default_prompt
+        texts = {_text(key, fields[key]) for key in PROMPT_KEYS if key in fields}
+        if len(texts) > 1:
+            raise RequestError("prompt and task: both came, and they differ")
+        return texts.pop() if texts else _require(fields, PROMPT_KEYS)[1]
+
+    def _draw_noise(self, fields: dict[str, Any]) -> Floats:
+        if "noise" not in fields and "seed" not in fields:
+            return self._noise.standard_normal(self.signature.noise_shape, np.float32)
+        key, value = _require(fields, ("noise", "seed"))
+        if key == "noise":
+            return _numbers(key, value, self.signature.noise_shape)
+        if isinstance(value, bool) or not isinstance(value, int | np.integer) or value < 0:
+            raise RequestError(f"seed: got {describe(value)}, expected a whole number, 0 or more")
+        return np.random.default_rng(value).standard_normal(self.signature.noise_shape, np.float32)
+
+
+def _flatten(message: Mapping[Any, Any]) -> dict[str, Any]:
+    fields = {}
+    for key, value in message.items():
+        if isinstance(value, Mapping) and "__ndarray__" not in value:
+            fields |= {f"{key}/{inner}": item for inner, item in value.items()}
+        else:
+            fields[str(key)] = value
+    return {key: value for key, value in fields.items() if value is not None}
+
+
+def _require(fields: dict[str, Any], names: tuple[str, ...]) -> tuple[str, Any]:
+    present = [name for name in names if name in fields]
+    if not present:
+        keys = ", ".join(f"{key:.80}" for key in list(fields)[:20]) or "nothing"
+        raise RequestError(f"{' or '.join(names)}: missing; the observation has {keys}", "missing_input")
+    if len(present) > 1:
+        raise RequestError(f"{' and '.join(present)}: both came, expected one")
+    return present[0], fields[present[0]]
+
+
+def _numbers(key: str, value: Any, shape: tuple[int, ...]) -> Floats:
+    try:
+        array = np.atleast_1d(value)
+    except ValueError:
+        raise RequestError(f"{key}: got a ragged list, expected numbers of shape {list(shape)}") from None
+    if array.dtype.kind not in "fiu" or array.shape != shape:
+        raise RequestError(f"{key}: got {describe(array)}, expected numbers of shape {list(shape)}")
+    array = array.astype(np.float64)
+    if not (np.abs(array) <= FLOAT32_MAX).all():
+        raise RequestError(f"{key}: got NaN or infinity, expected finite numbers")
+    return array
+
+
+def _text(key: str, value: Any) -> str:
+    if isinstance(value, np.ndarray) and value.ndim == 0 and value.dtype.kind in "US":
+        value = value.item()
+    if not isinstance(value, str | bytes):
+        raise RequestError(f"{key}: got {describe(value)}, expected text")
+    if len(value) > MAX_PROMPT_CHARACTERS:
+        raise RequestError(f"{key}: got {len(value)} characters, and the limit is {MAX_PROMPT_CHARACTERS}", "too_large")
+    try:
+        return (value.encode() if isinstance(value, str) else value).decode()
+    except UnicodeError:
+        raise RequestError(f"{key}: got text that is not valid UTF-8") from None
+
+
+def _looks_like_image(value: Any) -> bool:
+    return np.ndim(value) == 3 if hasattr(value, "ndim") else isinstance(value, bytes) and value[:1] in (b"\xff", b"\x89")

@@ -1,0 +1,71 @@
+"""Settings. Flags beat `QI_*` variables, which beat the TOML file. An unknown setting is an error."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import tomlkit
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeFloat, PositiveInt, SecretStr
+from pydantic_settings import BaseSettings, EnvSettingsSource, SettingsError
+from tomlkit.exceptions import TOMLKitError
+
+from qi_models.errors import LoadError
+from qi_models.files import validate
+
+ENV_PREFIX = "QI_"
+
+
+def _default_cache() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "qi"
+
+
+class PolicySettings(BaseModel):
+    """The keyword arguments of `Policy.load`."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    preset: str | None = None
+    tokenizer: Path | None = None
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    precision: Literal["fp32", "bf16", "fp16"] | None = None
+    steps: Annotated[int, Field(ge=1, le=100)] | None = None
+    optional_cameras: list[str] = []
+    lerobot_version: Literal["0.4", "0.5"] | None = None
+    kernels: Literal["auto", "portable"] = "auto"
+    sms: PositiveInt | None = None
+    tuning_seconds: NonNegativeFloat = 45
+    cache_dir: Path = Field(default_factory=_default_cache)
+
+
+class ServerSettings(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    host: Annotated[str, Field(min_length=1)] = "127.0.0.1"
+    port: Annotated[int, Field(ge=0, le=65535)] = 8000
+    api_key: Annotated[SecretStr, Field(min_length=1)] | None = None
+    max_message_mb: PositiveInt = 80
+
+
+class Settings(PolicySettings, ServerSettings):
+    pass
+
+
+class _Environment(Settings, BaseSettings):  # type: ignore[misc]
+    pass
+
+
+def read_settings(config: Path | None, flags: Mapping[str, Any]) -> Settings:
+    """`flags` are a command's arguments, None where not given. Those that are not settings are passed over."""
+    known = {ENV_PREFIX + name.upper() for name in Settings.model_fields}
+    if unknown := [name for name in os.environ if name.upper().startswith(ENV_PREFIX) and name.upper() not in known]:
+        raise LoadError(f"{unknown[0]} is not a setting; the variables are {', '.join(sorted(known))}")
+    try:
+        variables = EnvSettingsSource(_Environment, env_prefix=ENV_PREFIX)()
+        file = tomlkit.parse(config.read_text("utf-8-sig")).unwrap() if config else {}
+    except SettingsError as error:
+        raise LoadError(f"{error}; write a list as JSON") from error
+    except (OSError, UnicodeError, TOMLKitError) as error:
+        raise LoadError(f"{config} cannot be read as TOML in UTF-8: {error}") from error
+    given = {name: value for name, value in flags.items() if name in Settings.model_fields and value is not None}
+    return validate(file | variables | given, Settings, "settings")
