@@ -31,7 +31,9 @@ class Backend:
         if settings.device == "cpu" or not torch.cuda.is_available():
             if settings.device == "cuda" or settings.sms:
                 reason = "it finds no GPU or driver" if torch.version.cuda else "it was built without CUDA"
-                raise LoadError(f"--device cuda and --sms need a GPU, but torch {torch.__version__} has none in use: {reason}")
+                raise LoadError(
+                    f"--device cuda and --sms need a GPU, but torch {torch.__version__} has none in use: {reason}"
+                )
             precision = settings.precision or "fp32"
             return cls(Ops(torch.device("cpu"), PRECISIONS[precision]), precision)
 
@@ -47,7 +49,9 @@ class Backend:
             partition = GreenContext.create(settings.sms, torch.cuda.current_device())
             stream = partition.Stream()
         precision = settings.precision or "bf16"
-        return cls(TunedOps(torch.device("cuda"), PRECISIONS[precision], gpu), precision, gpu, stream, partition)
+        return cls(
+            TunedOps(torch.device("cuda"), PRECISIONS[precision], gpu), precision, gpu, stream, partition
+        )
 
     def active(self) -> AbstractContextManager[object]:
         """All work for this backend happens inside, in whichever thread."""

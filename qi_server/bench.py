@@ -43,7 +43,9 @@ def run_bench(
     return {"model": name, "shape": shape, "ready_s": ready} | measure(policy, tokens, calls, frame)
 
 
-def measure(policy: Policy, tokens: int | None, calls: int, frame: tuple[int, int] | None = None) -> dict[str, Any]:
+def measure(
+    policy: Policy, tokens: int | None, calls: int, frame: tuple[int, int] | None = None
+) -> dict[str, Any]:
     observations = make_observations(policy, tokens, frame)
     with serving(policy, ServerSettings(port=0)) as url:
         times = time_calls(policy.infer, observations, calls)
@@ -51,7 +53,9 @@ def measure(policy: Policy, tokens: int | None, calls: int, frame: tuple[int, in
             round_trips = client.submit(time_round_trips, url, observations, calls).result()
     timings = [policy.infer(observation)["policy_timing"] for observation in observations]
     gpu = policy.backend.gpu
-    peak = torch.cuda.max_memory_reserved() if gpu else 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    peak = (
+        torch.cuda.max_memory_reserved() if gpu else 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    )
     free, total = torch.cuda.mem_get_info() if gpu else (0, 0)
 
     checked = encode(policy, observations[:CHECKED])
@@ -69,17 +73,27 @@ def measure(policy: Policy, tokens: int | None, calls: int, frame: tuple[int, in
         "peak_gb": peak / 1e9,
         "gpu_used_gb": (total - free) / 1e9,
         "rel_error": relative_error(run_calls(policy.engine, checked), exact),
-        "plain_rel_error": relative_error(run_calls(plain_engine(policy, policy.backend.ops.dtype), checked), exact),
+        "plain_rel_error": relative_error(
+            run_calls(plain_engine(policy, policy.backend.ops.dtype), checked), exact
+        ),
         "gpu": gpu and gpu.name,
         "sms": gpu and gpu.sms,
-        "versions": {"python": platform.python_version(), "torch": torch.__version__, "qi": version("qi-server")}
+        "versions": {
+            "python": platform.python_version(),
+            "torch": torch.__version__,
+            "qi": version("qi-server"),
+        }
         | ({"triton": version("triton"), "cuda": torch.version.cuda} if gpu else {}),
     }
 
 
-def make_observations(policy: Policy, tokens: int | None, frame: tuple[int, int] | None = None) -> list[dict[str, Any]]:
+def make_observations(
+    policy: Policy, tokens: int | None, frame: tuple[int, int] | None = None
+) -> list[dict[str, Any]]:
     """All differ. With `tokens`, each prompt gets as many words as make exactly that many."""
-    observations = [sample_observation(policy.metadata["inputs"], seed, frame=frame) for seed in range(OBSERVATIONS)]
+    observations = [
+        sample_observation(policy.metadata["inputs"], seed, frame=frame) for seed in range(OBSERVATIONS)
+    ]
     for seed, observation in enumerate(observations if tokens else ()):
         state = policy.reader.read(observation).state
         missing = (tokens or 0) - policy.model.processor.count_tokens(observation["prompt"], state)

@@ -13,16 +13,31 @@ from typer import Argument, Option
 
 from qi_models.errors import LoadError
 
-app = typer.Typer(help="A real-time policy server for robots.", no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+app = typer.Typer(
+    help="A real-time policy server for robots.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
 
 Model = Annotated[str, Argument(help="A checkpoint folder, a hub id, random:FAMILY or random:FAMILY-tiny.")]
 Config = Annotated[Path | None, Option(help="A TOML file of settings.")]
-Preset = Annotated[str | None, Option(help="A robot (libero, droid, aloha, unitree_g1) or an openpi config's name.")]
-Tokenizer = Annotated[Path | None, Option(help="A SentencePiece model, a tokenizer.json, or a folder with one.")]
+Preset = Annotated[
+    str | None, Option(help="A robot (libero, droid, aloha, unitree_g1) or an openpi config's name.")
+]
+Tokenizer = Annotated[
+    Path | None, Option(help="A SentencePiece model, a tokenizer.json, or a folder with one.")
+]
 Device = Annotated[str | None, Option(help="auto (the default), cpu or cuda.")]
-Precision = Annotated[str | None, Option(help="fp32, bf16 or fp16. The default is bf16 on a GPU, fp32 on a CPU.")]
-Steps = Annotated[int | None, Option(help="Denoising steps. Any but the checkpoint's own changes the actions.")]
-LeRobotVersion = Annotated[str | None, Option(help="0.4 or 0.5: which trained a checkpoint whose files do not tell.")]
+Precision = Annotated[
+    str | None, Option(help="fp32, bf16 or fp16. The default is bf16 on a GPU, fp32 on a CPU.")
+]
+Steps = Annotated[
+    int | None, Option(help="Denoising steps. Any but the checkpoint's own changes the actions.")
+]
+LeRobotVersion = Annotated[
+    str | None, Option(help="0.4 or 0.5: which trained a checkpoint whose files do not tell.")
+]
 Kernels = Annotated[str | None, Option(help="auto (the default), or portable for those that Orin runs.")]
 AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
 
@@ -50,7 +65,8 @@ def serve(
     precision: Precision = None,
     steps: Steps = None,
     optional_cameras: Annotated[
-        list[str] | None, Option("--optional-camera", help="A camera that observations may leave out. Repeatable.")
+        list[str] | None,
+        Option("--optional-camera", help="A camera that observations may leave out. Repeatable."),
     ] = None,
     lerobot_version: LeRobotVersion = None,
     kernels: Kernels = None,
@@ -79,8 +95,12 @@ def bench(
     steps: Steps = None,
     lerobot_version: LeRobotVersion = None,
     kernels: Kernels = None,
-    sms: Annotated[int | None, Option(help="Use only this many of the GPU's SMs, as a stand-in for a Jetson.")] = None,
-    frame: Annotated[str | None, Option(help="The frames' size, such as 640x480. The default is the model's.")] = None,
+    sms: Annotated[
+        int | None, Option(help="Use only this many of the GPU's SMs, as a stand-in for a Jetson.")
+    ] = None,
+    frame: Annotated[
+        str | None, Option(help="The frames' size, such as 640x480. The default is the model's.")
+    ] = None,
     calls: Annotated[int, Option(min=1, help="Timed calls.")] = 500,
     as_json: AsJson = False,
 ) -> None:
@@ -93,7 +113,9 @@ def bench(
     if frame and not size:
         raise typer.BadParameter("write it as WIDTHxHEIGHT", param_hint="--frame")
     with _command():
-        result = run_bench(model, read_settings(config, flags), shape, calls, (int(size[2]), int(size[1])) if size else None)
+        result = run_bench(
+            model, read_settings(config, flags), shape, calls, (int(size[2]), int(size[1])) if size else None
+        )
     if as_json:
         print(json.dumps(result))
         return
@@ -107,7 +129,10 @@ def models(as_json: AsJson = False) -> None:
     from qi_models.registry import FAMILIES
 
     rows = [{"name": f.name, "summary": f.summary, "shapes": list(f.shapes)} for f in FAMILIES.values()]
-    lines = (f"{f.name:6} {f.summary}\n       shapes for qi bench: {', '.join(f.shapes)}" for f in FAMILIES.values())
+    lines = (
+        f"{f.name:6} {f.summary}\n       shapes for qi bench: {', '.join(f.shapes)}"
+        for f in FAMILIES.values()
+    )
     print(json.dumps(rows) if as_json else "\n".join(lines))
 
 

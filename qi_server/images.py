@@ -32,7 +32,9 @@ def read_image(key: str, value: Any) -> Image:
         image = image.transpose(1, 2, 0)
     _check_size(key, image.shape[0], image.shape[1], 1 if image.dtype == np.uint8 else 4)
     if image.dtype != np.uint8 and not 0 <= image.min() <= image.max() <= 1:
-        raise RequestError(f"{key}: got floats from {image.min():g} to {image.max():g}, expected finite ones in [0, 1]")
+        raise RequestError(
+            f"{key}: got floats from {image.min():g} to {image.max():g}, expected finite ones in [0, 1]"
+        )
     return image
 
 
@@ -52,6 +54,11 @@ def _decode(key: str, data: bytes) -> Image:
 def _check_size(key: str, height: int, width: int, itemsize: int) -> None:
     short, long = sorted((height, width))
     if long > MAX_SIDE or height * width * 3 * itemsize > MAX_FRAME_BYTES:
-        raise RequestError(f"{key}: got {width}x{height}, and the limit is 3840x2160 as uint8, 1920x1080 as float", "too_large")
+        raise RequestError(
+            f"{key}: got {width}x{height}, and the limit is 3840x2160 as uint8, 1920x1080 as float",
+            "too_large",
+        )
     if short < MIN_SIDE or long > MAX_ASPECT * short:
-        raise RequestError(f"{key}: got {width}x{height}, expected sides of {MIN_SIDE} or more, within {MAX_ASPECT}:1")
+        raise RequestError(
+            f"{key}: got {width}x{height}, expected sides of {MIN_SIDE} or more, within {MAX_ASPECT}:1"
+        )

@@ -19,23 +19,33 @@ class ObservationReader:
     def __init__(self, signature: Signature) -> None:
         self.signature, self.layout = signature, find_layout(signature)
         self._noise = np.random.default_rng()
-        self._camera_keys = {name for camera in self.layout.cameras for name in camera.names} | {*self.layout.spare_cameras}
+        self._camera_keys = {name for camera in self.layout.cameras for name in camera.names} | {
+            *self.layout.spare_cameras
+        }
 
     def inputs(self) -> dict[str, dict[str, Any]]:
         cameras = {
-            camera.names[0]: {"shape": [*camera.size, 3], "dtype": "uint8", "optional": camera.presence == "optional"}
+            camera.names[0]: {
+                "shape": [*camera.size, 3],
+                "dtype": "uint8",
+                "optional": camera.presence == "optional",
+            }
             for camera in self.layout.cameras
             if camera.presence != "unused"
         }
         state = self.layout.state.items()
-        return cameras | {names[0]: {"shape": [size], "dtype": "float32", "optional": False} for names, size in state}
+        return cameras | {
+            names[0]: {"shape": [size], "dtype": "float32", "optional": False} for names, size in state
+        }
 
     def read(self, message: Any) -> Observation:
         if not isinstance(message, Mapping):
             raise RequestError(f"the observation: got {describe(message)}, expected a map", "malformed")
         fields = _flatten(message)
         parts = [_numbers(*_require(fields, names), (size,)) for names, size in self.layout.state.items()]
-        return Observation(self._images(fields), np.concatenate(parts), self._prompt(fields), self._draw_noise(fields))
+        return Observation(
+            self._images(fields), np.concatenate(parts), self._prompt(fields), self._draw_noise(fields)
+        )
 
     def _images(self, fields: dict[str, Any]) -> list[Image | None]:
         images: list[Image | None] = []
@@ -45,11 +55,19 @@ class ObservationReader:
                 continue
             images.append(None)
             # A misspelt key must not pass for an absent camera.
-            strays = [key for key, value in fields.items() if key not in self._camera_keys and _looks_like_image(value)]
+            strays = [
+                key
+                for key, value in fields.items()
+                if key not in self._camera_keys and _looks_like_image(value)
+            ]
             if strays and camera.presence == "optional":
-                raise RequestError(f"{strays[0]:.80}: the model has no such camera, and {camera.names[0]} is absent")
+                raise RequestError(
+                    f"{strays[0]:.80}: the model has no such camera, and {camera.names[0]} is absent"
+                )
         if all(image is None for image in images):
-            raise RequestError(f"no camera came; expected {self.layout.cameras[0].names[0]} or another", "missing_input")
+            raise RequestError(
+                f"no camera came; expected {self.layout.cameras[0].names[0]} or another", "missing_input"
+            )
         return images
 
     def _prompt(self, fields: dict[str, Any]) -> str:
@@ -110,7 +128,9 @@ def _text(key: str, value: Any) -> str:
     if not isinstance(value, str | bytes):
         raise RequestError(f"{key}: got {describe(value)}, expected text")
     if len(value) > MAX_PROMPT_CHARACTERS:
-        raise RequestError(f"{key}: got {len(value)} characters, and the limit is {MAX_PROMPT_CHARACTERS}", "too_large")
+        raise RequestError(
+            f"{key}: got {len(value)} characters, and the limit is {MAX_PROMPT_CHARACTERS}", "too_large"
+        )
     try:
         return (value.encode() if isinstance(value, str) else value).decode()
     except UnicodeError:
@@ -118,4 +138,8 @@ def _text(key: str, value: Any) -> str:
 
 
 def _looks_like_image(value: Any) -> bool:
-    return np.ndim(value) == 3 if hasattr(value, "ndim") else isinstance(value, bytes) and value[:1] in (b"\xff", b"\x89")
+    return (
+        np.ndim(value) == 3
+        if hasattr(value, "ndim")
+        else isinstance(value, bytes) and value[:1] in (b"\xff", b"\x89")
+    )

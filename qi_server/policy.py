@@ -28,7 +28,13 @@ log = logging.getLogger(__name__)
 class Policy:
     def __init__(self, name: str, settings: PolicySettings) -> None:
         self.backend = Backend.choose(settings)
-        options = Options(settings.preset, settings.tokenizer, settings.steps, settings.optional_cameras, settings.lerobot_version)
+        options = Options(
+            settings.preset,
+            settings.tokenizer,
+            settings.steps,
+            settings.optional_cameras,
+            settings.lerobot_version,
+        )
         self.model = open_model(name, options)
         self.reader = ObservationReader(self.model.processor.signature)
         self.metadata = self._describe(self.model)
@@ -73,7 +79,9 @@ class Policy:
         return {"actions": actions, "policy_timing": timing}
 
     def _start(self, settings: PolicySettings, report: Report) -> None:
-        network = self.model.build(self.backend.ops, on_read=lambda done, total: report("Loading weights", done, total))
+        network = self.model.build(
+            self.backend.ops, on_read=lambda done, total: report("Loading weights", done, total)
+        )
         self.engine = Engine(network, self.backend, len(self.model.processor.signature.cameras))
         sample = sample_observation(self.metadata["inputs"], seed=0, prompt="wait")
         if self.backend.gpu:

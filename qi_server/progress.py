@@ -17,7 +17,9 @@ Report = Callable[[str, int, int], None]
 def show_progress() -> Iterator[Report]:
     console = Console(stderr=True)
     columns = (SpinnerColumn(), "{task.description}", BarColumn(), TimeElapsedColumn())
-    with Progress(*columns, console=console, transient=True, disable=not console.is_terminal, redirect_stdout=False) as bar:
+    with Progress(
+        *columns, console=console, transient=True, disable=not console.is_terminal, redirect_stdout=False
+    ) as bar:
         task = bar.add_task("", total=None)
 
         def report(stage: str, done: int, total: int) -> None:

@@ -27,7 +27,10 @@ TWO_ARM_CAMERAS = {
 }
 ROBOTS = {
     "libero": Robot(
-        {"observation/image": (BASE, "image"), "observation/wrist_image": (LEFT_WRIST, "wrist_image", "image2")},
+        {
+            "observation/image": (BASE, "image"),
+            "observation/wrist_image": (LEFT_WRIST, "wrist_image", "image2"),
+        },
         {"observation/state": 8},
         action_dim=7,
     ),
@@ -39,7 +42,9 @@ ROBOTS = {
         {"observation/joint_position": 7, "observation/gripper_position": 1},
         action_dim=8,
     ),
-    "aloha": Robot(TWO_ARM_CAMERAS, {"state": 14}, action_dim=14, metadata={"reset_pose": [0, -1.5, 1.5, 0, 0, 0]}),
+    "aloha": Robot(
+        TWO_ARM_CAMERAS, {"state": 14}, action_dim=14, metadata={"reset_pose": [0, -1.5, 1.5, 0, 0, 0]}
+    ),
     "unitree_g1": Robot(TWO_ARM_CAMERAS, {"state": 16}, action_dim=16),
 }
 
@@ -60,7 +65,9 @@ def find_layout(signature: Signature) -> Layout:
     if not signature.robot:
         return Layout(signature.cameras, {signature.state_names: signature.state_dim})
     if signature.robot not in ROBOTS:
-        raise LoadError(f"--preset {signature.robot}: this checkpoint takes a robot's name: {', '.join(ROBOTS)}")
+        raise LoadError(
+            f"--preset {signature.robot}: this checkpoint takes a robot's name: {', '.join(ROBOTS)}"
+        )
     robot = ROBOTS[signature.robot]
     if (sum(robot.state.values()), robot.action_dim) != (signature.state_dim, signature.action_dim):
         raise LoadError(
@@ -74,6 +81,10 @@ def find_layout(signature: Signature) -> Layout:
         if key:
             del spare[key]
         elif camera.presence == "required":
-            raise LoadError(f"--preset {signature.robot} has no camera for {camera.names[0]}; serve without a preset")
+            raise LoadError(
+                f"--preset {signature.robot} has no camera for {camera.names[0]}; serve without a preset"
+            )
         cameras.append(Camera((key,), camera.size, camera.presence) if key else camera)
-    return Layout(tuple(cameras), {(key,): size for key, size in robot.state.items()}, tuple(spare), robot.metadata)
+    return Layout(
+        tuple(cameras), {(key,): size for key, size in robot.state.items()}, tuple(spare), robot.metadata
+    )

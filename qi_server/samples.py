@@ -7,7 +7,10 @@ import numpy as np
 
 
 def sample_observation(
-    inputs: Mapping[str, Any], seed: int, prompt: str = "pick up the cup", frame: tuple[int, int] | None = None
+    inputs: Mapping[str, Any],
+    seed: int,
+    prompt: str = "pick up the cup",
+    frame: tuple[int, int] | None = None,
 ) -> dict[str, Any]:
     """`frame` is a height and width to use instead of the model's own."""
     random = np.random.default_rng(seed)

@@ -34,7 +34,9 @@ def bind(settings: ServerSettings) -> socket.socket:
     """Done before loading, so that a busy port is found at once. Nothing listens until the model is ready."""
     with _port_errors(settings):
         # IPv4 first: it is what a client given `localhost` or openpi's default address tries.
-        family, kind, _, _, address = min(socket.getaddrinfo(settings.host, settings.port, type=socket.SOCK_STREAM))
+        family, kind, _, _, address = min(
+            socket.getaddrinfo(settings.host, settings.port, type=socket.SOCK_STREAM)
+        )
         bound = socket.socket(family, kind, socket.IPPROTO_TCP)
         bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         bound.bind(address)
@@ -79,5 +81,9 @@ def serve_forever(policy: Policy, settings: ServerSettings, bound: socket.socket
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: stop.set())
     with serving(policy, settings, bound) as url:
-        log.info("Ready at %s: %s in %s on %s", url, *(policy.metadata[key] for key in ("family", "precision", "device")))
+        log.info(
+            "Ready at %s: %s in %s on %s",
+            url,
+            *(policy.metadata[key] for key in ("family", "precision", "device")),
+        )
         stop.wait()

@@ -24,7 +24,9 @@ class InferenceFailed(Exception):
 class Service:
     def __init__(self, policy: Policy, settings: ServerSettings) -> None:
         self.policy, self.settings = policy, settings
-        self.metrics = Metrics(policy.metadata, torch.cuda.memory_reserved if policy.backend.gpu else lambda: 0)
+        self.metrics = Metrics(
+            policy.metadata, torch.cuda.memory_reserved if policy.backend.gpu else lambda: 0
+        )
         self.ready = True
         self._worker = ThreadPoolExecutor(1, "qi-engine")
 
@@ -54,7 +56,9 @@ class Service:
         except Exception as error:
             log.exception("Inference failed")
             self.ready = False
-            raise InferenceFailed(f"the server failed with {type(error).__name__}; its log has the details") from error
+            raise InferenceFailed(
+                f"the server failed with {type(error).__name__}; its log has the details"
+            ) from error
         self.ready = True
         return result
 

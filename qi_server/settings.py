@@ -58,7 +58,9 @@ class _Environment(Settings, BaseSettings):  # type: ignore[misc]
 def read_settings(config: Path | None, flags: Mapping[str, Any]) -> Settings:
     """`flags` are a command's arguments, None where not given. Those that are not settings are passed over."""
     known = {ENV_PREFIX + name.upper() for name in Settings.model_fields}
-    if unknown := [name for name in os.environ if name.upper().startswith(ENV_PREFIX) and name.upper() not in known]:
+    if unknown := [
+        name for name in os.environ if name.upper().startswith(ENV_PREFIX) and name.upper() not in known
+    ]:
         raise LoadError(f"{unknown[0]} is not a setting; the variables are {', '.join(sorted(known))}")
     try:
         variables = EnvSettingsSource(_Environment, env_prefix=ENV_PREFIX)()
@@ -67,5 +69,7 @@ def read_settings(config: Path | None, flags: Mapping[str, Any]) -> Settings:
         raise LoadError(f"{error}; write a list as JSON") from error
     except (OSError, UnicodeError, TOMLKitError) as error:
         raise LoadError(f"{config} cannot be read as TOML in UTF-8: {error}") from error
-    given = {name: value for name, value in flags.items() if name in Settings.model_fields and value is not None}
+    given = {
+        name: value for name, value in flags.items() if name in Settings.model_fields and value is not None
+    }
     return validate(file | variables | given, Settings, "settings")

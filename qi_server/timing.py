@@ -12,7 +12,9 @@ WARM_UP_CALLS = 10
 Observations = Sequence[Mapping[str, Any]]
 
 
-def time_calls(infer: Callable[[Mapping[str, Any]], Any], observations: Observations, calls: int) -> list[float]:
+def time_calls(
+    infer: Callable[[Mapping[str, Any]], Any], observations: Observations, calls: int
+) -> list[float]:
     """Milliseconds for each call."""
     times = []
     for observation in islice(cycle(observations), WARM_UP_CALLS + calls):

@@ -45,7 +45,9 @@ class WebSocketTransport:
             response.headers["Content-Type"] = CONTENT_TYPE_LATEST
             return response
         if "Upgrade" not in request.headers:
-            return connection.respond(HTTPStatus.NOT_FOUND, "Qi serves WebSocket, /healthz, /readyz and /metrics\n")
+            return connection.respond(
+                HTTPStatus.NOT_FOUND, "Qi serves WebSocket, /healthz, /readyz and /metrics\n"
+            )
         if not self.service.admits(request.headers.get_all("Authorization")):
             return connection.respond(HTTPStatus.UNAUTHORIZED, "Send the header Authorization: Api-Key KEY\n")
         return None
@@ -62,7 +64,9 @@ class WebSocketTransport:
                     self.metrics.requests.inc()
                     self.metrics.errors["too_large"].inc()
 
-    async def _answer(self, connection: ServerConnection, message: str | bytes, previous: dict[str, float]) -> dict[str, float]:
+    async def _answer(
+        self, connection: ServerConnection, message: str | bytes, previous: dict[str, float]
+    ) -> dict[str, float]:
         """Returns the timing that the next reply reports of this one."""
         received = perf_counter()
         self.metrics.requests.inc()
@@ -76,7 +80,9 @@ class WebSocketTransport:
             self.metrics.errors[getattr(error, "cause", "internal")].inc()
             await connection.send(str(error))
             return previous
-        await connection.send(wire.pack(reply | {"server_timing": {"infer_ms": 1e3 * (perf_counter() - decoded), **previous}}))
+        await connection.send(
+            wire.pack(reply | {"server_timing": {"infer_ms": 1e3 * (perf_counter() - decoded), **previous}})
+        )
         total, timing = perf_counter() - received, reply["policy_timing"]
         self.metrics.observe(
             decode=decoded - received,

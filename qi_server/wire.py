@@ -43,7 +43,12 @@ def _encode(value: Any) -> Any:
     if isinstance(value, np.ndarray | np.generic) and PLAIN_DTYPE.fullmatch(value.dtype.str):
         if isinstance(value, np.generic):
             return {b"__npgeneric__": True, b"data": value.item(), b"dtype": value.dtype.str}
-        return {b"__ndarray__": True, b"data": value.tobytes(), b"dtype": value.dtype.str, b"shape": value.shape}
+        return {
+            b"__ndarray__": True,
+            b"data": value.tobytes(),
+            b"dtype": value.dtype.str,
+            b"shape": value.shape,
+        }
     raise TypeError(f"cannot send {getattr(value, 'dtype', type(value).__name__)}")
 
 

@@ -37,60 +37,138 @@ class Tactic:
     tail: int = 0
     blocks: int = 1
     early: bool = True
-    warm: bool = True
+    warm: bool = False
+
+
+def _streaming_cost(site, t, gpu):
+    tiles = cdiv(site.rows, t.rows + t.tail) * cdiv(site.width, t.columns) * t.splits
+    mma = sum(max(n / 2, 16 + n / 4) for n in (t.rows, t.tail) if n) * t.columns / 64 / 16
+    load = (t.rows + t.tail + t.columns) * 2 / min(60, 5000 / min(tiles, gpu.sms))
+    tile = (
+        cdiv(site.depth, t.depth * t.splits) * t.depth * max(mma, load)
+        + 1000
+        + (t.rows + t.tail) * t.columns / 12
+    )
+    join = 3000 + site.rows * site.width * t.splits * 4 / (25 * gpu.sms) if t.splits > 1 else 0
+    return cdiv(tiles, gpu.sms) * tile + join
 
 
 @cache
 def candidates(site: Site, gpu: Gpu, itemsize: int) -> list[Tactic]:
     T = Tactic
+    both = (False, True)
+    hopper = gpu.capability == 90 and not gpu.portable and site.depth % 8 == 0
     if site.kind == "attention":
-        rows = site.rows * site.shared
         if itemsize == 4:
-            return [T("attention", 16, 16, stages=2, splits=4)]
+            return [T("portable", 16, 16, stages=2, splits=4)]
+        hopper = gpu.capability == 90 and not gpu.portable and site.width >= 64
         if site.rows <= 64:
-            return [T("attention", r, c, stages=s, splits=n, warps=w, early=e) for e in (True, False) for r, c, s, n, w in
-                    [(16, 64, 1, 1, 4), (16, 32, 1, 1, 4), (16, 128, 1, 1, 4), (16, 128, 1, 1, 8), (32, 64, 1, 1, 4), (64, 64, 1, 1, 4), (32, 128, 1, 1, 8), (64, 64, 2, 8, 4), (16, 64, 3, 4, 4),(16, 64, 3, 1, 4)]]
+            found = [
+                T("portable", r, c, stages=1, early=e)
+                for r, c in [(16, 64), (16, 32), (32, 64), (64, 64)]
+                for e in both
+            ]
+            fast = [
+                T("hopper", 64, c, stages=s, splits=n, early=e)
+                for c, s, n in [(64, 1, 1), (32, 1, 1), (128, 1, 1), (64, 2, 8), (64, 2, 4)]
+                for e in both
+            ]
+            return (found + fast * hopper) if site.rows <= 16 else (fast * hopper + found)
         if site.width <= 128:
-            return [T("attention", r, c, stages=s, warps=w) for r, c, s, w in
-                    [(64, 128, 2, 4), (64, 64, 3, 4), (64, 256, 1, 4), (128, 128, 2, 8), (128, 256, 1, 8), (64, 64, 2, 4), (32, 64, 3, 4), (128, 64, 3, 8)]]
-        return [T("attention", r, c, stages=s, splits=n, warps=w) for r, c, s, n, w in
-                [(64, 64, 2, 1, 4), (64, 64, 3, 1, 4), (64, 32, 4, 1, 4), (64, 64, 2, 2, 4), (64, 32, 3, 2, 4), (128, 64, 2, 2, 8), (128, 64, 2, 3, 8), (128, 64, 2, 4, 8), (128, 64, 2, 1, 8), (32, 64, 2, 1, 4), (64, 64, 2, 1, 8)]]
+            return [
+                T("hopper", r, c, stages=s, warps=r // 16)
+                for r, c, s in [(64, 64, 2), (64, 128, 2), (64, 64, 4), (128, 128, 2), (128, 64, 4)]
+            ] * hopper + [T("portable", 64, 64, stages=2)]
+        return [
+            T("hopper", r, c, stages=s, splits=n, warps=r // 16)
+            for r, c, s, n in [
+                (64, 64, 2, 1),
+                (64, 64, 3, 1),
+                (64, 32, 4, 1),
+                (64, 64, 2, 2),
+                (128, 64, 2, 1),
+                (128, 64, 2, 2),
+            ]
+        ] * hopper + [T("portable", 64, 32, stages=4)]
     if itemsize == 4:
         return [T("cublas")]
     found = []
-    hopper = gpu.capability == 90 and not gpu.portable and site.depth % 8 == 0
     if site.rows <= 64:
         rows = 16 if site.rows <= 16 else 32 if site.rows <= 32 else 64
-        splittable = site.depth >= 1024 and site.width > 32
-        if hopper and site.depth >= 256:
-            shares = [512, 256, 1024] if site.depth == 4096 else [256, 512, 1024] if site.depth == 2048 else [1024, 512, 256]
-            for share, r in product(shares, dict.fromkeys([rows, 32 if rows == 64 else rows, 16])):
-                for depth, stages in ((256, 4), (256, 2), (128, 4), (128, 3)):
-                    if (share * 64 + r * min(share, depth * stages)) * 2 < gpu.shared_bytes - 8192 and (depth * stages < share or (depth, stages) == (256, 4)):
-                        found += [T("resident", r, 64, depth, cdiv(site.depth, share), stages=stages)]
-            from dataclasses import replace
-            found += [replace(t, **c) for t in found[:1] for c in ({"early": False}, {"warm": False})]
-        for r, c, d, n, s in [(rows, 64, 128, 1, 4), (rows, 32, 128, 1, 6), (16, 16, 256, 1, 5), (16, 32, 256, 1, 5), (rows, 64, 128, 4, 4), (rows, 64, 128, 8, 4), (rows, 32, 128, 4, 4)]:
-            if n == 1 or splittable:
-                found += [T("portable", r, c, min(d, max(16, 1 << (site.depth - 1).bit_length())), n, stages=s)]
-        return [*dict.fromkeys(found), T("cublas")]
-    found = [T("cublas")]
+        if not hopper or site.depth < 1024:
+            return [T("portable", 16, 32, 32)]
+        if site.width < 64:
+            return [T("resident", 16, 64, 256, stages=4)]
+        if site.kind == "residual" and rows == 16:
+            found += [
+                T("registers", 16, c, warps=w, stages=s, early=e)
+                for c, w in [(8, 8), (8, 16), (16, 8), (16, 16), (8, 4)]
+                for s in (2, 1)
+                for e in (True, False)
+                if c * site.depth / w <= 4096
+            ]
+        if site.kind == "residual":
+            shapes = [
+                (rows, 512 if site.depth == 4096 else 256, 256, 4),
+                (rows, 256, 256, 4),
+                (rows, 512, 256, 4),
+                (max(16, rows // 2), 512, 256, 4),
+                (16, 1024, 256, 4),
+            ]
+        elif rows == 16:
+            shapes = [(16, 1024, 256, 4), (16, 512, 256, 4)]
+        elif site.kind == "rotary":
+            shapes = [(32, 1024, 256, 4), (16, 1024, 256, 4), (64, 512, 256, 4), (64, 256, 256, 4)]
+        else:
+            shapes = [(64, 1024, 128, 5), (64, 1024, 256, 2), (64, 1024, 128, 3), (32, 1024, 256, 4)]
+        found += [
+            T("resident", r, 64, d, site.depth // k, stages=s, early=e, warm=w)
+            for r, k, d, s in shapes
+            for w in both
+            for e in (site.kind != "rotary", site.kind == "rotary")
+        ]
+        if rows == 64 and site.kind == "gated":
+            found += [T("streaming", 64, 64, 64, stages=s, blocks=b) for s, b in ((6, 2), (13, 1))]
+        return [*dict.fromkeys(found)]
     if hopper:
         for (rows, tails, columns, warps, blocks), splits in product(
-            [(256, (0, 16), 128, 8, 1), (128, (0, 16, 32, 64), 128, 8, 1), (128, (0, 16), 256, 8, 1), (64, (0, 16, 32), 128, 8, 1), (64, (0, 16, 32), 256, 8, 1),
-             (64, (0, 16, 32), 64, 4, 1), (128, (0, 16), 64, 4, 1), (128, (0,), 128, 4, 2), (64, (0, 16), 128, 4, 2), (64, (0,), 64, 4, 2), (128, (0, 16), 64, 4, 2)], (1, 2, 3, 4)):
+            [
+                (256, (0, 16), 128, 8, 1),
+                (128, (0, 16, 32, 64), 128, 8, 1),
+                (128, (0, 16), 256, 8, 1),
+                (64, (0, 16, 32), 128, 8, 1),
+                (64, (0, 16, 32), 256, 8, 1),
+                (64, (0, 16, 32), 64, 4, 1),
+                (128, (0, 16), 64, 4, 1),
+                (128, (0,), 128, 4, 2),
+                (64, (0, 16), 128, 4, 2),
+                (64, (0, 16, 32), 64, 4, 2),
+                (128, (0, 16), 64, 4, 2),
+            ],
+            (1, 2, 3, 4),
+        ):
             for tail in tails:
-                tiles = cdiv(site.rows, rows + tail) * cdiv(site.width, columns) * splits
-                slots = gpu.sms * blocks
-                use = site.rows * site.width * splits / ((rows + tail) * columns * cdiv(tiles, slots) * slots)
                 big = (rows + tail) * columns / warps > 2400
                 kind = site.kind if splits == 1 else "partial"
-                if (splits > 1 and (site.depth < 2048 or tiles > slots)) or use < 0.5 or (big and kind in ("residual", "rotary")):
+                if (splits > 1 and site.depth < 2048) or (big and kind in ("residual", "rotary")):
                     continue
                 for depth in (64, 128):
-                    scratch = {"rotary": 32768, "residual": 16384, "partial": 16384}.get(kind, 8192) + 2048
-                    stages = min(8, (gpu.shared_bytes // blocks - scratch) // ((rows + tail + columns) * depth * 2), cdiv(site.depth, depth * splits))
+                    scratch = {"rotary": 32768, "residual": 16384, "partial": 16384}.get(kind, 8192) + 3072
+                    stages = min(
+                        8,
+                        (gpu.shared_bytes // blocks - scratch) // ((rows + tail + columns) * depth * 2),
+                        cdiv(site.depth, depth * splits),
+                    )
                     if stages >= 3 + (depth == 128):
-                        found.append(T("streaming", rows, columns, depth, splits, warps, stages, tail, blocks))
-    found += [T("portable", 128, 128, 64, warps=8), T("portable", 64, 128, 64, stages=4), T("portable", 128, 256, 64, warps=8)]
-    return found
+                        found.append(
+                            T("streaming", rows, columns, depth, splits, warps, stages, tail, blocks)
+                        )
+        found.sort(key=lambda t: _streaming_cost(site, t, gpu))
+        main = site.width > 512 and site.depth > 600 and (site.kind, site.width) != ("none", 2048)
+        return found[: 11 if main else 1] + [T("cublas")] * main
+    return [
+        T("cublas"),
+        T("portable", 128, 128, 64, warps=8),
+        T("portable", 64, 128, 64, stages=4),
+        T("portable", 128, 256, 64, warps=8),
+    ]

@@ -21,6 +21,7 @@ class TunedOps(Ops):
     def __init__(self, device: torch.device, dtype: torch.dtype, gpu: Gpu) -> None:
         super().__init__(device, dtype)
         self.gpu = gpu
+        self.ahead = {}
         self.tactics: dict[Site, Tactic] = {}
         self.visited: Counter[Site] = Counter()
         self.compiled: list[Any] | None = None
@@ -44,7 +45,9 @@ class TunedOps(Ops):
         out = self._empty(count, canvas.patches, canvas.patch_width)
         views = (frames, frames.view(torch.int32), frames.view(torch.float32))
         sizes = (canvas, canvas.patch_width, next_power_of_2(canvas.patch_width))
-        self._launch(patchify.patchify, (canvas.patches, count), *views, out, *sizes, num_warps=8, launch_pdl=False)
+        self._launch(
+            patchify.patchify, (canvas.patches, count), *views, out, *sizes, num_warps=8, launch_pdl=False
+        )
         return out
 
     def norm(self, values: Tensor, scale: Tensor) -> Stream:
@@ -66,7 +69,9 @@ class TunedOps(Ops):
         self, residual: Tensor | None, x: Tensor, weight: Weight, scale: Tensor, gate: Tensor | None = None
     ) -> Stream:
         shape = (*x.shape[:2], len(weight.matrix))
-        buffers = Buffers(self._empty(*shape), residual=residual, gate=gate, scale=scale, out_values=self._floats(*shape))
+        buffers = Buffers(
+            self._empty(*shape), residual=residual, gate=gate, scale=scale, out_values=self._floats(*shape)
+        )
         return _stream(self._project("residual", x, weight, buffers))
 
     def rotary_qkv(self, x: Stream, weight: Weight, angles: Tensor, cache: Tensor, span: Span) -> Tensor:
@@ -91,25 +96,46 @@ class TunedOps(Ops):
         partials = self._empty(splits, batch, tokens, count * dim)
         log_totals = self._floats(splits, batch, tokens, count) if splits > 1 else None
         starts, offset = seen or (None, keys)
-        self._launch(
-            attention.attention,
-            (cdiv(tokens * shared, tactic.rows), splits, batch * key_heads),
-            *(q, k, v, starts, partials, log_totals, k.stride(0), tokens, offset, lead, span),
-            *(heads, replace(tactic, splits=0), self.gpu.dependent_launch),
-            num_warps=tactic.warps,
-            num_stages=tactic.stages,
+        grid = (cdiv(tokens * shared, tactic.rows), splits, batch * key_heads)
+        outputs, counts = (
+            (starts, partials, log_totals),
+            (tokens, offset, lead, span, heads, replace(tactic, splits=0)),
         )
+        if tactic.kernel == "portable":
+            arguments = (q, k, v, *outputs, k.stride(0), *counts, self.gpu.dependent_launch)
+            self._launch(
+                attention.attention, grid, *arguments, num_warps=tactic.warps, num_stages=tactic.stages
+            )
+        else:
+            from qi_kernels.gpu.hopper import attention as hopper_attention
+            from qi_kernels.gpu.hopper import tiles
+
+            padded = max(64, next_power_of_2(dim))
+            queries = tiles.describe(q, 1, tactic.rows // shared, shared, padded)
+            described = (tiles.describe(tensor, 1, tactic.columns, 1, padded) for tensor in (k, v))
+            self._launch(
+                hopper_attention.attention,
+                grid,
+                queries,
+                *described,
+                *outputs,
+                *counts,
+                num_warps=tactic.warps,
+            )
         if splits == 1:
             return partials[0]
         out, rows = self._empty(batch, tokens, count * dim), batch * tokens * count
-        most_splits = next_power_of_2(splits)
-        block_rows = max(1, 8 // most_splits)
+        block = 256 if out.numel() < 2**15 else 1024
+        sizes = (dim, cdiv(splits, 4) * 4, block, self.gpu.dependent_launch)
         self._launch(
             attention.join_splits,
-            (cdiv(rows, block_rows),),
-            *(partials, log_totals, out, splits, rows),
-            *(dim, most_splits, block_rows, next_power_of_2(dim), self.gpu.dependent_launch),
-            num_warps=4,
+            (cdiv(out.numel(), block),),
+            partials,
+            log_totals,
+            out,
+            splits,
+            rows,
+            *sizes,
         )
         return out
 
@@ -124,9 +150,13 @@ class TunedOps(Ops):
         buffers = buffers._replace(bias=weight.bias, weight_scales=weight.scales, squares=squares)
         vectors = {name: v for name in ("bias", "gate", "scale") if (v := getattr(buffers, name)) is not None}
         if per_row := any(vector.ndim > 1 for vector in vectors.values()):
-            buffers = buffers._replace(**{n: v.expand(batch, tokens, width).contiguous() for n, v in vectors.items()})
+            buffers = buffers._replace(
+                **{n: v.expand(batch, tokens, width).contiguous() for n, v in vectors.items()}
+            )
         counts = Counts(len(inputs), tokens, offset, parts)
-        product = Product(kind, width, depth, per_row, max(16, next_power_of_2(parts)), **sizes)
+        product = Product(
+            kind, width, depth, per_row, 32 if parts <= 32 else max(128, next_power_of_2(parts)), **sizes
+        )
 
         tactic = self._choose(Site(kind, counts.rows, width, depth))
         if tactic.kernel == "cublas":
@@ -140,7 +170,11 @@ class TunedOps(Ops):
     def _matmul(
         self, x: Tensor, w: Tensor, buffers: Buffers, counts: Counts, product: Product, tactic: Tactic
     ) -> Buffers:
-        grid = (cdiv(counts.rows, tactic.rows + tactic.tail), cdiv(product.width, tactic.columns), tactic.splits)
+        grid = (
+            cdiv(counts.rows, tactic.rows + tactic.tail),
+            cdiv(product.width, tactic.columns),
+            tactic.splits,
+        )
         buffers = self._with_squares(buffers, grid[1], counts)
         arguments = (buffers, *counts, product, tactic)
         if tactic.kernel == "portable":
@@ -148,20 +182,47 @@ class TunedOps(Ops):
             self._launch(matmul.matmul, grid, x, w, *arguments, self.gpu.dependent_launch, **options)
             return buffers
 
-        from qi_kernels.gpu import hopper  # Gluon differs between Triton releases; see `tactics`.
+        from qi_kernels.gpu.hopper import resident, streaming, tiles
 
-        inputs = hopper.describe(x, tactic.rows, tactic.depth)
-        weights = hopper.describe(w, tactic.columns, tactic.depth)
+        if tactic.kernel == "registers":
+            self._launch(resident.in_registers, grid, x, w, *arguments, num_warps=tactic.warps)
+            return buffers
+        inputs = tiles.describe(x, tactic.rows, tactic.depth)
+        weights = tiles.describe(w, tactic.columns, tactic.depth)
         if tactic.kernel == "resident":
-            self._launch(hopper.resident_matmul, grid, inputs, weights, *arguments, num_warps=tactic.warps)
+            ahead = self.ahead.get(w.data_ptr()) if tactic.warm else None
+            if tactic.warm and ahead is None:
+                ahead = w[:0]
+            self._launch(
+                resident.in_shared,
+                grid,
+                inputs,
+                weights,
+                ahead,
+                0 if ahead is None else ahead.nbytes,
+                *arguments,
+                num_warps=tactic.warps,
+            )
         else:
-            tails = hopper.describe(x, tactic.tail or tactic.rows, tactic.depth)
+            tails = tiles.describe(x, tactic.tail or tactic.rows, tactic.depth)
             blocks = (min(math.prod(grid), self.gpu.sms * tactic.blocks),)
-            self._launch(hopper.streaming_matmul, blocks, inputs, tails, weights, *arguments, num_warps=tactic.warps)
+            registers = 2**16 // (tactic.blocks * 32 * (tactic.warps + 4)) // 8 * 8
+            self._launch(
+                streaming.matmul,
+                blocks,
+                inputs,
+                tails,
+                weights,
+                *arguments,
+                num_warps=tactic.warps,
+                maxnreg=min(248, registers),
+            )
         return buffers
 
-    def _join(self, partials: Tensor, splits: int, buffers: Buffers, counts: Counts, product: Product) -> Buffers:
-        rows, columns, warps = (1, 256, 2) if counts.rows <= 64 else (2, 512, 4)
+    def _join(
+        self, partials: Tensor, splits: int, buffers: Buffers, counts: Counts, product: Product
+    ) -> Buffers:
+        rows, columns, warps = (1, 256, 2) if counts.rows <= 64 else (4, 512, 4)
         grid = (cdiv(counts.rows, rows), cdiv(product.width, columns))
         buffers = self._with_squares(buffers, grid[1], counts)
         sizes = (product, splits, rows, columns, self.gpu.dependent_launch)

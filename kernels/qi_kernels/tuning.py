@@ -34,7 +34,9 @@ class TacticCache:
     """A file's name covers all that its choices depend on. An entry counts only if it names a candidate."""
 
     def __init__(self, ops: TunedOps, folder: Path) -> None:
-        digest = hashlib.sha256(repr((ops.gpu, ops.dtype, torch.__version__, torch.version.cuda, triton.__version__)).encode())
+        digest = hashlib.sha256(
+            repr((ops.gpu, ops.dtype, torch.__version__, torch.version.cuda, triton.__version__)).encode()
+        )
         for source in sorted(Path(__file__).parent.rglob("*.py")):
             digest.update(source.read_bytes())
         self.ops, self.path = ops, folder / f"tactics-{digest.hexdigest()[:16]}.json"
@@ -64,6 +66,7 @@ class Tuner:
         self.ops, self.cache = ops, cache
         self.deadline = time.monotonic() + seconds
         self._graph: torch.cuda.CUDAGraph | None = None
+        torch.cuda.current_blas_handle()  # cuBLAS cannot start up inside a capture.
 
     def tune(self, run: Run) -> None:
         """Settle every site that `run` visits. Once the time is up, a site gets its first candidate."""
@@ -90,15 +93,17 @@ class Tuner:
         times = {}
         for tactic in ops.candidates(site):
             ops.tactics[site] = tactic
+            results: list[Tensor] = []
             try:
-                disagreement = ((run().float() - expected).norm() / expected.norm()).item()
+                self._graph = capture(lambda: results.append(run()), self._graph)  # noqa: B023
             except OutOfResources:
                 continue
+            took = median_ms(self._graph)
+            disagreement = ((results.pop().float() - expected).norm() / expected.norm()).item()
             if tactic != first and not disagreement <= MAX_DISAGREEMENT:
                 log.warning("%s is left out at %s: its result is off by %.2g", tactic, site, disagreement)
                 continue
-            self._graph = capture(run, self._graph)
-            times[tactic] = median_ms(self._graph)
+            times[tactic] = took
             log.debug("%s %s %.4f ms", site, tactic, times[tactic])
         good_enough = min(times.values()) * (1 + MIN_GAIN)
         ops.tactics[site] = next(tactic for tactic, took in times.items() if took <= good_enough)

@@ -22,9 +22,13 @@ def fetch_checkpoint(name: str) -> Path:
     if name.count("/") != 1 or name.startswith(("/", ".", "~")):
         raise LoadError(f"{name}: no such folder (a model is a folder, a hub id or random:FAMILY)")
     try:
-        return Path(huggingface_hub.snapshot_download(name, allow_patterns=["*.json", "*.safetensors", "*.model"]))
+        return Path(
+            huggingface_hub.snapshot_download(name, allow_patterns=["*.json", "*.safetensors", "*.model"])
+        )
     except Exception as error:  # The hub's client passes on the errors of whichever HTTP library it uses.
-        raise LoadError(f"{name} is no folder here, and the hub did not give it: {first_line(error)}") from error
+        raise LoadError(
+            f"{name} is no folder here, and the hub did not give it: {first_line(error)}"
+        ) from error
 
 
 def read_json(path: Path, schema: type[T]) -> T:

@@ -113,7 +113,9 @@ class Network(Protocol):
 
 
 class Build(Protocol):
-    def __call__(self, ops: Ops, resident: bool = True, on_read: Callable[[int, int], None] | None = None) -> Network:
+    def __call__(
+        self, ops: Ops, resident: bool = True, on_read: Callable[[int, int], None] | None = None
+    ) -> Network:
         """Unless `resident`, each layer is read from the checkpoint when it runs, and dropped after.
 
         `on_read` is told how many tensors of how many have been read.

@@ -15,8 +15,17 @@ from qi_models.weights import TensorFile
 
 T = TypeVar("T")
 STATE, ACTION = "observation.state", "action"
-STATISTICS = {"MEAN_STD": ("mean", "std"), "MIN_MAX": ("min", "max"), "QUANTILES": ("q01", "q99"), "QUANTILE10": ("q10", "q90")}
-RENAME, NORMALIZE, RELATIVE = "rename_observations_processor", "normalizer_processor", "relative_actions_processor"
+STATISTICS = {
+    "MEAN_STD": ("mean", "std"),
+    "MIN_MAX": ("min", "max"),
+    "QUANTILES": ("q01", "q99"),
+    "QUANTILE10": ("q10", "q90"),
+}
+RENAME, NORMALIZE, RELATIVE = (
+    "rename_observations_processor",
+    "normalizer_processor",
+    "relative_actions_processor",
+)
 UNNORMALIZE, ABSOLUTE = "unnormalizer_processor", "absolute_actions_processor"
 PLUMBING = ("to_batch_processor", "device_processor")
 
@@ -81,18 +90,24 @@ class Pipeline:
         self.require(name)
         config = self.config(name, Normalization)
         if config.norm_map.get("VISUAL", "IDENTITY") != "IDENTITY":
-            raise LoadError(f"{self.path}: normalising images by {config.norm_map['VISUAL']} is not supported")
+            raise LoadError(
+                f"{self.path}: normalising images by {config.norm_map['VISUAL']} is not supported"
+            )
         mode, only = config.norm_map.get(kind, "IDENTITY"), config.normalize_observation_keys
         if mode == "IDENTITY" or (kind == "STATE" and only is not None and key not in only):
             return Normalizer(np.zeros(dim, np.float32), np.ones(dim, np.float32), np.ones(dim, np.float32))
 
         state_file = self.steps[name].state_file
         if not state_file:
-            raise LoadError(f"{self.path} names no statistics for {key}; a base model needs fine-tuning first")
+            raise LoadError(
+                f"{self.path} names no statistics for {key}; a base model needs fine-tuning first"
+            )
         file = TensorFile(self.path.with_name(Path(state_file).name))
         wanted = [f"{key}.{statistic}" for statistic in STATISTICS[mode]]
         if not all(tensor in file.shapes for tensor in wanted):
-            present = ", ".join(sorted(tensor for tensor in file.shapes if key in tensor)) or "none for that key"
+            present = (
+                ", ".join(sorted(tensor for tensor in file.shapes if key in tensor)) or "none for that key"
+            )
             raise LoadError(f"{file.path} lacks the statistics {' and '.join(wanted)}; it has {present}")
         origin, other = (file.read(tensor, torch.device("cpu"), torch.float32).numpy() for tensor in wanted)
         check_statistics(f"{key} in {file.path}", origin, other, is_range=mode != "MEAN_STD")
@@ -105,7 +120,10 @@ class Pipeline:
 def wire_names(key: str, before: Pipeline) -> tuple[str, ...]:
     """The keys that LeRobot's renaming turns into `key`."""
     renames = before.config(RENAME, Renaming).rename_map
-    return (*(source for source, target in renames.items() if target == key), *([] if key in renames else [key]))
+    return (
+        *(source for source, target in renames.items() if target == key),
+        *([] if key in renames else [key]),
+    )
 
 
 def relative_actions(before: Pipeline, after: Pipeline, action_dim: int, state_dim: int) -> tuple[int, ...]:
@@ -117,7 +135,9 @@ def relative_actions(before: Pipeline, after: Pipeline, action_dim: int, state_d
     before.require(RELATIVE, NORMALIZE)
     after.require(UNNORMALIZE, ABSOLUTE)
     if state_dim < action_dim:
-        raise LoadError(f"{before.path}: {action_dim} relative actions need as many state values, not {state_dim}")
+        raise LoadError(
+            f"{before.path}: {action_dim} relative actions need as many state values, not {state_dim}"
+        )
     excluded = [joint.lower() for joint in config.exclude_joints if joint]
     names = enumerate(config.action_names or ())
     absolute = {index for index, name in names if any(joint in name.lower() for joint in excluded)}

@@ -51,7 +51,9 @@ def read_tokenizer(path: Path) -> Tokenizer:
             fast = tokenizers.Tokenizer.from_str(path.read_text("utf-8-sig"))
             fast.no_padding()
             fast.no_truncation()
-            tokenizer = Tokenizer(lambda text: fast.encode(text, add_special_tokens=False).ids, fast.token_to_id("<bos>"))
+            tokenizer = Tokenizer(
+                lambda text: fast.encode(text, add_special_tokens=False).ids, fast.token_to_id("<bos>")
+            )
         else:
             pieces = sentencepiece.SentencePieceProcessor(model_file=str(path))
             tokenizer = Tokenizer(pieces.encode, pieces.bos_id())

@@ -46,7 +46,9 @@ class TensorFile:
             raise LoadError(f"{path} is damaged or unreadable: {error}") from error
         keys = self._file.keys()
         self._stored = rename(keys) if rename else {key: key for key in keys}
-        self.shapes = {name: tuple(self._file.get_slice(key).get_shape()) for name, key in self._stored.items()}
+        self.shapes = {
+            name: tuple(self._file.get_slice(key).get_shape()) for name, key in self._stored.items()
+        }
 
     def dtype(self, name: str) -> str:
         return self._file.get_slice(self._stored[name]).get_dtype()
@@ -65,7 +67,9 @@ class TensorFile:
                 for name in shared
                 if self.shapes[name] != expected[name]
             ],
-            "quantised or integer": [name for name in shared if self.dtype(name) not in ("F64", "F32", "F16", "BF16")],
+            "quantised or integer": [
+                name for name in shared if self.dtype(name) not in ("F64", "F32", "F16", "BF16")
+            ],
         }
         found = [f"{len(names)} {kind} ({'; '.join(names[:3])})" for kind, names in faults.items() if names]
         if found:
@@ -119,7 +123,9 @@ class Loader:
         loaded = load(*arguments)
         return lambda: loaded
 
-    def after_norm(self, shift: Tensor | None, matrix: Tensor, bias: Tensor | None = None, paired: int = 0) -> Weight:
+    def after_norm(
+        self, shift: Tensor | None, matrix: Tensor, bias: Tensor | None = None, paired: int = 0
+    ) -> Weight:
         """A norm's shift is constant, so its product is part of the next projection's bias."""
         if shift is not None:
             bias = torch.nn.functional.linear(shift, matrix.float(), bias)

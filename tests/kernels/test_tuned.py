@@ -56,12 +56,17 @@ def check(tuned, operation):
 
 def normed(ops, batch, tokens, width):
     # Rows of very different sizes, so that a wrong row's norm shows.
-    return ops.norm(draw(1, batch, tokens, width) * 2.0 ** (draw(2, batch, tokens, 1) * 2).round(), 1 + draw(3, width, spread=0.2))
+    return ops.norm(
+        draw(1, batch, tokens, width) * 2.0 ** (draw(2, batch, tokens, 1) * 2).round(),
+        1 + draw(3, width, spread=0.2),
+    )
 
 
 def weight(ops, width, depth, bias_shape=(), scaled=False, paired=0):
     scales = 1 + draw(6, width, spread=0.2) if scaled else None
-    return ops.pack(draw(4, width, depth, spread=depth**-0.5), draw(5, *bias_shape, width), scales, paired=paired)
+    return ops.pack(
+        draw(4, width, depth, spread=depth**-0.5), draw(5, *bias_shape, width), scales, paired=paired
+    )
 
 
 def sizes(*on_gpu):
@@ -73,13 +78,20 @@ def sizes(*on_gpu):
 @sizes((2, 256, 4304, 1152), (1, 50, 32, 1024))
 @pytest.mark.parametrize("activation", ["none", "gelu", "silu"])
 def test_linear(tuned, activation, batch, tokens, width, depth):
-    check(tuned, lambda ops: [ops.linear(normed(ops, batch, tokens, depth), weight(ops, width, depth), activation)])
+    check(
+        tuned,
+        lambda ops: [ops.linear(normed(ops, batch, tokens, depth), weight(ops, width, depth), activation)],
+    )
 
 
 @sizes((1, 10, 8192, 1024), (1, 50, 8192, 1024), (1, 528, 32768, 2048))
 def test_gated_linear(tuned, batch, tokens, width, depth):
     def operation(ops):
-        return [ops.gated_linear(normed(ops, batch, tokens, depth), weight(ops, width, depth, scaled=True, paired=width))]
+        return [
+            ops.gated_linear(
+                normed(ops, batch, tokens, depth), weight(ops, width, depth, scaled=True, paired=width)
+            )
+        ]
 
     check(tuned, operation)
 
@@ -90,11 +102,20 @@ def test_add_linear(tuned, per_row, batch, tokens, width, depth):
     rows = (batch, tokens) if per_row else ()
 
     def operation(ops):
-        x, scale, gate = draw(7, batch, tokens, depth).to(ops.dtype), 1 + draw(8, *rows, width), draw(9, *rows, width)
-        stream = ops.add_linear(draw(10, batch, tokens, width), x, weight(ops, width, depth, rows), scale, gate)
+        x, scale, gate = (
+            draw(7, batch, tokens, depth).to(ops.dtype),
+            1 + draw(8, *rows, width),
+            draw(9, *rows, width),
+        )
+        stream = ops.add_linear(
+            draw(10, batch, tokens, width), x, weight(ops, width, depth, rows), scale, gate
+        )
         if stream.squares is None:
             return [stream.values, stream.scaled]
-        return [stream.values, stream.scaled * (stream.squares.sum(0) / width + 1e-6).rsqrt().view(batch, tokens, 1)]
+        return [
+            stream.values,
+            stream.scaled * (stream.squares.sum(0) / width + 1e-6).rsqrt().view(batch, tokens, 1),
+        ]
 
     check(tuned, operation)
 
@@ -116,7 +137,9 @@ def test_rotary_qkv(tuned, batch, tokens, heads, dim, depth):
     def operation(ops):
         cache = draw(11, batch, positions, 2, dim).to(ops.dtype)
         packed = weight(ops, (heads + 2) * dim, depth, paired=dim)
-        q = ops.rotary_qkv(normed(ops, batch, tokens, depth), packed, draw(12, 2, positions, dim // 2), cache, span)
+        q = ops.rotary_qkv(
+            normed(ops, batch, tokens, depth), packed, draw(12, 2, positions, dim // 2), cache, span
+        )
         return [q, cache] if heads else [cache]
 
     check(tuned, operation)
@@ -150,7 +173,11 @@ def test_attend(tuned, tokens, heads, key_heads, dim, keys, lengths, lead):
 
 @pytest.mark.parametrize("quantized", [True, False])
 @pytest.mark.parametrize(
-    ("side", "shapes"), [(28, [(45, 80), (33, 20), (28, 28)]), pytest.param(224, [(720, 1280), (225, 100), (224, 224)], marks=gpu)]
+    ("side", "shapes"),
+    [
+        (28, [(45, 80), (33, 20), (28, 28)]),
+        pytest.param(224, [(720, 1280), (225, 100), (224, 224)], marks=gpu),
+    ],
 )
 def test_patchify(side, shapes, quantized):
     canvas = frames.Canvas(side, 14, pad=-3.0, quantized=quantized)
@@ -160,7 +187,9 @@ def test_patchify(side, shapes, quantized):
         images[0] = images[0].astype(np.float32) / 256
     filter = pillow_bilinear if quantized else torch_bilinear
     buffer = np.full(frames.buffer_bytes(1), 255, np.uint8)
-    frames.write_frames(buffer, [frames.Frame(image, letterbox(*image.shape[:2], side, filter)) for image in images])
+    frames.write_frames(
+        buffer, [frames.Frame(image, letterbox(*image.shape[:2], side, filter)) for image in images]
+    )
     buffer = torch.from_numpy(buffer).to(DEVICE)
 
     got = TunedOps(DEVICE, torch.float32, replace(ORIN, portable=True)).patchify(buffer, 3, canvas)

@@ -38,13 +38,21 @@ def _store(pointers, live, tile, START: tl.constexpr, DIM: tl.constexpr):
     tl.store(pointers[:, None] + dims, tile, live[:, None] & (dims < DIM))
 
 
+@triton.jit
+def softmax_step(scores, visible, peak, total, H: tl.constexpr):
+    """One more block's weights, the factor for what came before, and the new running peak and total."""
+    scores = tl.where(visible, scores * H.log2_scale, UNSEEN)
+    new_peak = tl.maximum(peak, tl.max(scores, 1))
+    weights, decay = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
+    return weights, decay, new_peak, total * decay + tl.sum(weights, 1)
+
+
 @triton.jit(do_not_specialize=["tokens", "offset", "lead", "span"])
 def attention(
     q, k, v, starts, out, log_totals, key_batch_stride, tokens, offset, lead, span,
     H: tl.constexpr, T: tl.constexpr, DEPENDENT: tl.constexpr,
 ):  # fmt: skip
-    if T.early:
-        release_next(DEPENDENT)
+    release_next(DEPENDENT and T.early)
     KEY_HEADS: tl.constexpr = H.count // H.shared
     split, request, key_head = tl.program_id(1), tl.program_id(2) // KEY_HEADS, tl.program_id(2) % KEY_HEADS
     rows = tl.program_id(0) * T.rows + tl.arange(0, T.rows)
@@ -64,8 +72,7 @@ def attention(
             prefetch(k + lines)
             prefetch(v + lines)
     await_inputs(DEPENDENT)
-    if not T.early:
-        release_next(DEPENDENT)
+    release_next(DEPENDENT and not T.early)
 
     q += (request * tokens + token) * H.query_stride + head * H.dim
     queries = _load(q, live, 0, H.block, H.dim)
@@ -83,10 +90,7 @@ def attention(
             key_tails = _load(k + at * H.key_stride, at < end, H.block, H.tail, H.dim)
             value_tails = _load(v + at * H.key_stride, at < end, H.block, H.tail, H.dim)
             scores = tl.dot(query_tails, key_tails.T, scores, input_precision="ieee")
-        scores = tl.where(at[None, :] < limits[:, None], scores * H.log2_scale, UNSEEN)
-        new_peak = tl.maximum(peak, tl.max(scores, 1))
-        weights, decay = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
-        peak, total = new_peak, total * decay + tl.sum(weights, 1)
+        weights, decay, peak, total = softmax_step(scores, at[None, :] < limits[:, None], peak, total, H)
         weights = weights.to(values.dtype)
         mixed = tl.dot(weights, values, mixed * decay[:, None], input_precision="ieee")
         if H.tail:
@@ -104,16 +108,21 @@ def attention(
 @triton.jit(do_not_specialize=["splits", "rows"])
 def join_splits(
     partials, log_totals, out, splits, rows,
-    DIM: tl.constexpr, SPLITS: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, DEPENDENT: tl.constexpr,
+    DIM: tl.constexpr, MAX_SPLITS: tl.constexpr, BLOCK: tl.constexpr, DEPENDENT: tl.constexpr,
 ):  # fmt: skip
+    """Each thread loads all splits of its own elements at once, and needs no other thread."""
     release_next(DEPENDENT)
-    split = tl.arange(0, SPLITS)[:, None, None]
-    row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[None, :, None]
-    dims = tl.arange(0, BLOCK)[None, None, :]
-    slots, live = split * rows + row, (split < splits) & (row < rows)
+    at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     await_inputs(DEPENDENT)
-    logs = tl.load(log_totals + slots, live, UNSEEN)
-    mixed = tl.load(partials + slots * DIM + dims, live & (dims < DIM), 0.0).to(tl.float32)
-    weights = tl.exp2(logs - tl.max(logs, 0, keep_dims=True))
-    joined = tl.sum(mixed * weights, 0, keep_dims=True) / tl.sum(weights, 0, keep_dims=True)
-    tl.store(out + row * DIM + dims, joined, (row < rows) & (dims < DIM))
+    logs, parts, peak = (), (), tl.full((BLOCK,), UNSEEN, tl.float32)
+    for split in tl.static_range(MAX_SPLITS):
+        live = (split < splits) & (at < rows * DIM)
+        logs += (tl.load(log_totals + split * rows + at // DIM, live, UNSEEN),)
+        parts += (tl.load(partials + split * rows * DIM + at, live, 0.0),)
+    for split in tl.static_range(MAX_SPLITS):
+        peak = tl.maximum(peak, logs[split])
+    mixed, total = tl.zeros_like(peak), tl.zeros_like(peak)
+    for split in tl.static_range(MAX_SPLITS):
+        weight = tl.exp2(logs[split] - peak)
+        mixed, total = mixed + weight * parts[split], total + weight
+    tl.store(out + at, mixed / total, at < rows * DIM)

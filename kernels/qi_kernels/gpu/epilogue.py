@@ -191,7 +191,9 @@ def finish(
     elif P.kind == "rotary":
         low, high = _halves(tile)
         _store_heads(low * first - high * second, 0, row, column // 2, buffers, counts, P, INDEX)
-        _store_heads(high * first + low * second, P.head_dim // 2, row, column // 2, buffers, counts, P, INDEX)
+        _store_heads(
+            high * first + low * second, P.head_dim // 2, row, column // 2, buffers, counts, P, INDEX
+        )
     elif P.kind == "residual":
         tile = residual + tile * first
         _store(buffers.out_values, tile, row, column, counts, P.width, INDEX, plain_coalesce)

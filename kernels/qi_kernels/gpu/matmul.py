@@ -4,7 +4,17 @@ import triton
 import triton.language as tl
 
 from qi_kernels.gpu.dependent import await_inputs, prefetch, release_next
-from qi_kernels.gpu.epilogue import Counts, finish, load_constants, inverse_rms, load_residual, load_squares, plain_coalesce, plain_index, zeros
+from qi_kernels.gpu.epilogue import (
+    Counts,
+    finish,
+    inverse_rms,
+    load_constants,
+    load_residual,
+    load_squares,
+    plain_coalesce,
+    plain_index,
+    zeros,
+)
 
 
 @triton.jit(do_not_specialize=Counts._fields)
@@ -32,7 +42,10 @@ def matmul(
     for step in range(STEPS):
         depths = start + step * T.depth + tl.arange(0, T.depth)[None, :]
         if RAGGED:
-            inputs, weights = tl.load(x + depths, depths < P.depth, 0.0), tl.load(w + depths, depths < P.depth, 0.0)
+            inputs, weights = (
+                tl.load(x + depths, depths < P.depth, 0.0),
+                tl.load(w + depths, depths < P.depth, 0.0),
+            )
         else:
             inputs, weights = tl.load(x + depths), tl.load(w + depths)
         if WEIGHTS_FIRST:
@@ -42,7 +55,7 @@ def matmul(
     if WEIGHTS_FIRST:
         tile = tile.T
     if P.width % T.columns != 0:
-        tile = tl.where(columns.T < P.width, tile, 0.0)
+        tile = tl.where(P.width > columns.T, tile, 0.0)
     constants = load_constants(tile, row, column, buffers, counts, P, plain_index)
     residual = load_residual(tile, row, column, buffers, counts, P, plain_index)
     if buffers.squares is not None:
@@ -67,7 +80,9 @@ def join(
     at_rows, at_columns = row + tl.arange(0, ROWS)[:, None], column + tl.arange(0, COLUMNS)[None, :]
     inside = (at_rows < rows) & (at_columns < P.width)
     for split in tl.static_range(SPLITS):
-        tile += tl.load(partials + (split * rows + at_rows) * P.width + at_columns, inside, 0.0).to(tl.float32)
+        tile += tl.load(partials + (split * rows + at_rows) * P.width + at_columns, inside, 0.0).to(
+            tl.float32
+        )
     if buffers.squares is not None:
         tile *= inverse_rms(squares, P)[:, None]
     finish(tile, row, column, 0, constants, residual, buffers, counts, P, plain_index, plain_coalesce)

@@ -46,7 +46,12 @@ def patchify(raw, ints, floats, out, C: tl.constexpr, WIDTH: tl.constexpr, BLOCK
         line = tl.zeros_like(total)
         for across in range(taps):
             weight = tl.load(column_filter + 1 + across)
-            source = pixels + (top + down) * row_stride + (left + across) * column_stride + channel * channel_stride
+            source = (
+                pixels
+                + (top + down) * row_stride
+                + (left + across) * column_stride
+                + channel * channel_stride
+            )
             needed = inside & (weight != 0) & (row_weight != 0)
             if C.quantized:
                 value = tl.load(raw + source, needed, 0).to(tl.int32)

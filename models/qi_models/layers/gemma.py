@@ -37,7 +37,9 @@ class GemmaSizes:
             "mlp.up_proj": (self.hidden, width),
             "mlp.down_proj": (width, self.hidden),
         }
-        shapes: Shapes = {f"layers.{i}.{name}.weight": shape for i in range(self.depth) for name, shape in layer.items()}
+        shapes: Shapes = {
+            f"layers.{i}.{name}.weight": shape for i in range(self.depth) for name, shape in layer.items()
+        }
         if adaptive:
             return shapes | with_biases({f"{name}.dense": (3 * width, width) for name in self.norm_names()})
         return shapes | {f"{name}.weight": (width,) for name in self.norm_names()}
@@ -57,7 +59,9 @@ def plain_norms(load: Loader, sizes: GemmaSizes, steps: int = 1) -> list[Norm]:
 
 def adaptive_norms(load: Loader, sizes: GemmaSizes, conditions: Tensor) -> list[Norm]:
     """The conditions are known at load, so the weights that read them are not kept."""
-    modulations = (F.linear(conditions, *load.affine(f"{name}.dense")).chunk(3, -1) for name in sizes.norm_names())
+    modulations = (
+        F.linear(conditions, *load.affine(f"{name}.dense")).chunk(3, -1) for name in sizes.norm_names()
+    )
     return [Norm(1 + scale, shift.contiguous(), gate.contiguous()) for scale, shift, gate in modulations]
 
 
@@ -85,7 +89,9 @@ class Layer(NamedTuple):
 
 
 class Gemma:
-    def __init__(self, load: Loader, sizes: GemmaSizes, norms: list[Norm], angles: Tensor, depth: int) -> None:
+    def __init__(
+        self, load: Loader, sizes: GemmaSizes, norms: list[Norm], angles: Tensor, depth: int
+    ) -> None:
         """Loads the first `depth` layers."""
         self.ops, self.norms, self.angles, self.head_dim = load.ops, norms, angles, sizes.head_dim
         self.layers = [load.hold(self._load_layer, load / "layers" / index, index) for index in range(depth)]
@@ -100,7 +106,9 @@ class Gemma:
             mixed = ops.attend(q, cache[:, :, :1], cache[:, :, 1:], context.seen, context.lead)
             stream = ops.add_linear(stream.values, mixed, layer.out, second.scale[step], _gate(first, step))
             hidden = ops.gated_linear(stream, layer.gate_up.at(step))
-            stream = ops.add_linear(stream.values, hidden, layer.down, following.scale[step], _gate(second, step))
+            stream = ops.add_linear(
+                stream.values, hidden, layer.down, following.scale[step], _gate(second, step)
+            )
         return stream
 
     def load_heads(self, load: Loader, index: int, parts: str) -> Weight:

@@ -27,11 +27,16 @@ class SiglipSizes:
 
     def shapes(self) -> Shapes:
         width = self.width
-        weights: Shapes = {"embeddings.patch_embedding": (width, 3, self.patch, self.patch), "post_layernorm": (width,)}
+        weights: Shapes = {
+            "embeddings.patch_embedding": (width, 3, self.patch, self.patch),
+            "post_layernorm": (width,),
+        }
         layer: Shapes = {f"self_attn.{part}_proj": (width, width) for part in ("q", "k", "v", "out")}
         layer |= {"layer_norm1": (width,), "layer_norm2": (width,)}
         layer |= {"mlp.fc1": (self.hidden, width), "mlp.fc2": (width, self.hidden)}
-        weights |= {f"encoder.layers.{i}.{name}": shape for i in range(self.depth) for name, shape in layer.items()}
+        weights |= {
+            f"encoder.layers.{i}.{name}": shape for i in range(self.depth) for name, shape in layer.items()
+        }
         return with_biases(weights) | {"embeddings.position_embedding.weight": (self.patches, width)}
 
 

@@ -24,7 +24,9 @@ def open_checkpoint(folder: Path, options: Options) -> Model:
     tensors, sizes = open_tensors(folder)
     config = folder / "config.json"
     is_lerobot = any(folder.glob("policy_p*")) or (config.exists() and "type" in read_json(config, dict))
-    return _model(tensors, (lerobot if is_lerobot else openpi).read_processor(folder, sizes, options), options)
+    return _model(
+        tensors, (lerobot if is_lerobot else openpi).read_processor(folder, sizes, options), options
+    )
 
 
 def open_random(family: str, tiny: bool, options: Options) -> Model:
@@ -34,7 +36,9 @@ def open_random(family: str, tiny: bool, options: Options) -> Model:
 
 def _model(tensors: Tensors, processor: PiProcessor, options: Options) -> Model:
     sizes, signature = processor.sizes, processor.signature.with_optional(options.optional_cameras)
-    if signature.action_dim > sizes.action_width or (sizes.family == "pi0" and signature.state_dim > sizes.state_width):
+    if signature.action_dim > sizes.action_width or (
+        sizes.family == "pi0" and signature.state_dim > sizes.state_width
+    ):
         raise LoadError(
             f"{signature.state_dim} state values and {signature.action_dim} actions do not fit "
             f"the model's widths of {sizes.state_width} and {sizes.action_width}"

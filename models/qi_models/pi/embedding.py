@@ -29,7 +29,9 @@ class Pi05Embedding:
     def __init__(self, load: Loader, sizes: GemmaSizes, times: Tensor) -> None:
         self.ops = load.ops
         hidden = F.silu(F.linear(times, *load.affine("time_mlp_in")))
-        self.norms = adaptive_norms(load / EXPERT, sizes, F.silu(F.linear(hidden, *load.affine("time_mlp_out"))))
+        self.norms = adaptive_norms(
+            load / EXPERT, sizes, F.silu(F.linear(hidden, *load.affine("time_mlp_out")))
+        )
         self.actions = self.ops.pack(*load.affine("action_in_proj"))
 
     def __call__(self, actions: Tensor, state: Tensor, step: int) -> Stream:
@@ -48,7 +50,9 @@ class Pi0Embedding:
         matrix, bias = load.affine("action_in_proj")
         mixer, mixer_bias = load.affine("time_mlp_in")
         for_actions, for_time = mixer.chunk(2, 1)
-        self.mix_in = self.ops.pack(for_actions @ matrix, for_actions @ bias + F.linear(times, for_time, mixer_bias))
+        self.mix_in = self.ops.pack(
+            for_actions @ matrix, for_actions @ bias + F.linear(times, for_time, mixer_bias)
+        )
         self.mix_out = self.ops.pack(*load.affine("time_mlp_out"))
 
     def __call__(self, actions: Tensor, state: Tensor, step: int) -> Stream:

@@ -50,7 +50,9 @@ def read_processor(folder: Path, sizes: Sizes, options: Options) -> PiProcessor:
     if config.type != sizes.family:
         raise LoadError(f"{path} says {config.type}, but the tensors are those of {sizes.family}")
     if config.image_resolution != (side, side):
-        raise LoadError(f"{path} has image_resolution {config.image_resolution}, but the tensors are for {side}")
+        raise LoadError(
+            f"{path} has image_resolution {config.image_resolution}, but the tensors are for {side}"
+        )
     if ACTION not in config.output_features:
         raise LoadError(f"{path} has no {ACTION!r} among its output_features")
     if config.use_relative_actions is None and not options.lerobot_version:
@@ -70,7 +72,9 @@ def read_processor(folder: Path, sizes: Sizes, options: Options) -> PiProcessor:
         before.require(lerobot.NORMALIZE, prompt_step)
         prompt_format = prompt.with_padded_state(config.max_state_dim) if is_04 else prompt.with_state
 
-    listed_state = config.input_features[STATE].shape[0] if STATE in config.input_features else config.max_state_dim
+    listed_state = (
+        config.input_features[STATE].shape[0] if STATE in config.input_features else config.max_state_dim
+    )
     action_dim = config.output_features[ACTION].shape[0]
     state = before.normalizer(lerobot.NORMALIZE, STATE, "STATE", listed_state)
     actions = after.normalizer(lerobot.UNNORMALIZE, ACTION, "ACTION", action_dim)
@@ -91,7 +95,9 @@ def read_processor(folder: Path, sizes: Sizes, options: Options) -> PiProcessor:
         sizes,
         signature,
         Canvas(side, sizes.vision.patch, pad=-3.0 if is_04 else -1.0, quantized=False),
-        find_tokenizer(options.tokenizer, folder, tokenizing.tokenizer_name, ("tokenizer.json", "tokenizer.model")),
+        find_tokenizer(
+            options.tokenizer, folder, tokenizing.tokenizer_name, ("tokenizer.json", "tokenizer.model")
+        ),
         prompt_format,
         tokenizing.max_length,
         state,
@@ -103,13 +109,19 @@ def read_processor(folder: Path, sizes: Sizes, options: Options) -> PiProcessor:
 
 
 def _cameras(config: Config, before: Pipeline, options: Options) -> tuple[Camera, ...]:
-    shapes = {key: feature.shape for key, feature in config.input_features.items() if feature.type == "VISUAL"}
-    shapes |= {f"{EMPTY_CAMERA}{index}": [3, *config.image_resolution] for index in range(config.empty_cameras)}
+    shapes = {
+        key: feature.shape for key, feature in config.input_features.items() if feature.type == "VISUAL"
+    }
+    shapes |= {
+        f"{EMPTY_CAMERA}{index}": [3, *config.image_resolution] for index in range(config.empty_cameras)
+    }
     cameras = []
     for key, shape in shapes.items():
         names = lerobot.wire_names(key, before)
         if len(shape) != 3 or not names:
-            raise LoadError(f"the camera {key} has shape {shape} and is renamed from {list(names)}; it cannot be served")
+            raise LoadError(
+                f"the camera {key} has shape {shape} and is renamed from {list(names)}; it cannot be served"
+            )
         height, width = shape[1:] if shape[0] == 3 else shape[:2]
         unused = key.startswith(EMPTY_CAMERA) and names == (key,)
         cameras.append(Camera(names, (height, width), "unused" if unused else "required"))

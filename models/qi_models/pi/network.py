@@ -50,7 +50,9 @@ class PiNetwork:
         positions = self._positions(workload.largest)
         angles = rotary_angles(positions, sizes.language.head_dim, ops.device)
         depth = sizes.language.depth
-        self.cache = torch.zeros(depth, 1, positions, 2, sizes.language.head_dim, device=ops.device, dtype=ops.dtype)
+        self.cache = torch.zeros(
+            depth, 1, positions, 2, sizes.language.head_dim, device=ops.device, dtype=ops.dtype
+        )
         self.origin = Span(torch.zeros(1, device=ops.device, dtype=torch.int32))
 
         self.token_table = load.hold(load.matrix, EMBEDDING)
@@ -59,11 +61,15 @@ class PiNetwork:
 
         # Nothing reads the language model's output, so its last layer ends at keys and values.
         language = load / LANGUAGE
-        self.language = Gemma(language, sizes.language, plain_norms(language, sizes.language), angles, depth - 1)
+        self.language = Gemma(
+            language, sizes.language, plain_norms(language, sizes.language), angles, depth - 1
+        )
         self.last_keys = self.language.load_heads(language / "layers" / (depth - 1), depth - 1, "kv")
 
         times = embed_times(self.sampler.times, sizes.expert.width, *workload.periods).to(ops.device)
-        self.embedding = (Pi05Embedding if sizes.family == "pi05" else Pi0Embedding)(load, sizes.expert, times)
+        self.embedding = (Pi05Embedding if sizes.family == "pi05" else Pi0Embedding)(
+            load, sizes.expert, times
+        )
         self.expert = Gemma(load / EXPERT, sizes.expert, self.embedding.norms, angles, depth)
         matrix, bias = load.affine("action_out_proj")
         self.head = load.after_norm(self.expert.norms[-1].shift, matrix, bias.expand(workload.steps, -1))
@@ -74,7 +80,9 @@ class PiNetwork:
 
         def vision(frames: Tensor) -> Tensor:
             patches = self.ops.patchify(frames, variant.views, self.workload.canvas)
-            return self.ops.linear(self.vision(patches, depth), self.projector).view(1, -1, self.sizes.language.width)
+            return self.ops.linear(self.vision(patches, depth), self.projector).view(
+                1, -1, self.sizes.language.width
+            )
 
         def language(images: Tensor) -> Tensor:
             text = torch.embedding(self.token_table(), inputs["tokens"][:, : variant.tokens])
@@ -91,11 +99,13 @@ class PiNetwork:
             end = self.embedding.state_tokens + actions.shape[1]
             lead = stream.values.shape[1] - actions.shape[1]
             place = Span(length, self.embedding.state_tokens - lead)
-            context = Context(self.cache[:, :, : self._positions(variant)], place, Span(length, end), lead, step)
+            context = Context(
+                self.cache[:, :, : self._positions(variant)], place, Span(length, end), lead, step
+            )
             return self.ops.linear(self.expert(stream, context), self.head.at(step))[:, lead:]
 
         def action(_: Tensor) -> Tensor:
-            return (Euler(min(2, self.sampler.steps)) if brief else self.sampler).sample(velocity, inputs["noise"])
+            return (Euler(1) if brief else self.sampler).sample(velocity, inputs["noise"])
 
         return {"vision": vision, "language": language, "action": action}
 

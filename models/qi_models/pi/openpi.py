@@ -40,8 +40,18 @@ class Config:
 THREE_CAMERAS: tuple[Literal["required", "optional"], ...] = ("required", "optional", "optional")
 LIBERO = Config("libero", "physical-intelligence/libero", 8, 7)
 DROID = Config("droid", "droid", 8, 8)
-ALOHA = Config("aloha", "trossen", 14, 14, THREE_CAMERAS, relative=(*range(6), *range(7, 13)), joints=AlohaJoints)
-UNITREE = Config("unitree_g1", "unitree_g1", 16, 16, THREE_CAMERAS, relative=(*range(7), *range(8, 15)), joints=UnitreeJoints)
+ALOHA = Config(
+    "aloha", "trossen", 14, 14, THREE_CAMERAS, relative=(*range(6), *range(7, 13)), joints=AlohaJoints
+)
+UNITREE = Config(
+    "unitree_g1",
+    "unitree_g1",
+    16,
+    16,
+    THREE_CAMERAS,
+    relative=(*range(7), *range(8, 15)),
+    joints=UnitreeJoints,
+)
 CONFIGS = {
     "pi0_libero": replace(LIBERO, relative=tuple(range(6))),
     "pi05_libero": replace(LIBERO, horizon=10, state_in_prompt=False),
@@ -114,13 +124,25 @@ def read_processor(folder: Path, sizes: Sizes, options: Options) -> PiProcessor:
     return make_processor(config, sizes, tokenizer, state, actions)
 
 
-def make_processor(config: Config, sizes: Sizes, tokenizer: Tokenizer, state: Normalizer, actions: Normalizer) -> PiProcessor:
+def make_processor(
+    config: Config, sizes: Sizes, tokenizer: Tokenizer, state: Normalizer, actions: Normalizer
+) -> PiProcessor:
     side, is_pi05 = sizes.image_side, sizes.family == "pi05"
-    cameras = tuple(Camera((slot,), (side, side), presence) for slot, presence in zip(SLOTS, config.cameras, strict=False))
+    cameras = tuple(
+        Camera((slot,), (side, side), presence) for slot, presence in zip(SLOTS, config.cameras, strict=False)
+    )
     noise_shape = (config.horizon, sizes.action_width)
     return PiProcessor(
         sizes,
-        Signature(cameras, ("state",), config.state_dim, config.action_dim, noise_shape, config.robot, config.default_prompt),
+        Signature(
+            cameras,
+            ("state",),
+            config.state_dim,
+            config.action_dim,
+            noise_shape,
+            config.robot,
+            config.default_prompt,
+        ),
         Canvas(side, sizes.vision.patch, pad=-1.0, quantized=True),
         tokenizer,
         prompt.with_state if is_pi05 and config.state_in_prompt else prompt.openpi_task,
@@ -133,11 +155,15 @@ def make_processor(config: Config, sizes: Sizes, tokenizer: Tokenizer, state: No
 
 
 def _find_statistics(assets: Path, config: Config) -> Path:
-    found = {path.parent.relative_to(assets).as_posix(): path for path in sorted(assets.rglob("norm_stats.json"))}
+    found = {
+        path.parent.relative_to(assets).as_posix(): path for path in sorted(assets.rglob("norm_stats.json"))
+    }
     if config.asset in found:
         return found[config.asset]
     # A fine-tune's one set is named after its own data. Another robot's set is never a substitute.
-    if len(found) == 1 and not any(other.asset in found for other in CONFIGS.values() if other.robot != config.robot):
+    if len(found) == 1 and not any(
+        other.asset in found for other in CONFIGS.values() if other.robot != config.robot
+    ):
         return found.popitem()[1]
     others = f"; there are statistics for {', '.join(found)}" if found else ""
     raise LoadError(f"the statistics {assets / config.asset / 'norm_stats.json'} are missing{others}")
@@ -154,5 +180,7 @@ def _normalizer(statistics: Statistics | None, name: str, dim: int, quantiles: b
     spread = other - origin if quantiles else other
     # Older files are padded with zeros to the model's width.
     if len(origin) < dim or spread[dim:].any():
-        raise LoadError(f"the statistics of {name} are for {len(np.trim_zeros(spread, 'b'))} values; the preset has {dim}")
+        raise LoadError(
+            f"the statistics of {name} are for {len(np.trim_zeros(spread, 'b'))} values; the preset has {dim}"
+        )
     return Normalizer(origin[:dim], spread[:dim] + EPSILON, spread[:dim] + EPSILON, centered=quantiles)

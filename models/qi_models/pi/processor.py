@@ -48,7 +48,10 @@ class PiProcessor:
     def samples(self, observation: Observation) -> list[Call]:
         call, presences = self.encode(observation), [camera.presence for camera in self.signature.cameras]
         usual = self.count_tokens(USUAL_TASK, observation.state)
-        views = sorted(range(max(1, presences.count("required")), len(presences) + 1), key=lambda n: abs(n - len(call.frames)))
+        views = sorted(
+            range(max(1, presences.count("required")), len(presences) + 1),
+            key=lambda n: abs(n - len(call.frames)),
+        )
         buckets = sorted(self.token_buckets, key=lambda size: (size < usual, abs(size - usual)))
         return [
             Call(
@@ -67,9 +70,13 @@ class PiProcessor:
         ids = self.prompt_format(self.tokenizer, observation.prompt, state)
         if len(ids) > self.max_tokens:
             # Training would cut off the tail, which holds the end of the task or the state.
-            raise RequestError(f"prompt: it makes {len(ids)} tokens, and the model takes at most {self.max_tokens}")
+            raise RequestError(
+                f"prompt: it makes {len(ids)} tokens, and the model takes at most {self.max_tokens}"
+            )
         if max(ids) >= self.sizes.vocabulary:
-            raise RequestError(f"prompt: it has token {max(ids)}, and the model knows {self.sizes.vocabulary} tokens")
+            raise RequestError(
+                f"prompt: it has token {max(ids)}, and the model knows {self.sizes.vocabulary} tokens"
+            )
 
         frames = [self._frame(image) for image in observation.images if image is not None]
         arrays = {
@@ -92,6 +99,10 @@ class PiProcessor:
 
     def _frame(self, image: Image) -> Frame:
         if image.dtype != np.uint8:
-            image = (255 * image).astype(np.uint8) if self.canvas.quantized else image.astype(np.float32, copy=False)
+            image = (
+                (255 * image).astype(np.uint8)
+                if self.canvas.quantized
+                else image.astype(np.float32, copy=False)
+            )
         filter = pillow_bilinear if self.canvas.quantized else torch_bilinear
         return Frame(image, letterbox(image.shape[0], image.shape[1], self.canvas.side, filter))

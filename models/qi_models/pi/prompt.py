@@ -21,7 +21,9 @@ def with_state(tokenizer: Tokenizer, task: str, state: Floats) -> list[int]:
 
 def with_padded_state(width: int) -> PromptFormat:
     """LeRobot 0.4's pi0.5."""
-    return lambda tokenizer, task, state: with_state(tokenizer, task, np.pad(state, (0, max(0, width - len(state)))))
+    return lambda tokenizer, task, state: with_state(
+        tokenizer, task, np.pad(state, (0, max(0, width - len(state))))
+    )
 
 
 def openpi_task(tokenizer: Tokenizer, task: str, state: Floats) -> list[int]:

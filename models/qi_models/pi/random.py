@@ -33,7 +33,9 @@ TINY = replace(
 
 
 def random_tensors(sizes: Sizes) -> RandomTensors:
-    return RandomTensors(sizes.shapes(), lambda name: VISION in name and "norm" in name and name.endswith("weight"))
+    return RandomTensors(
+        sizes.shapes(), lambda name: VISION in name and "norm" in name and name.endswith("weight")
+    )
 
 
 def random_processor(sizes: Sizes, options: Options) -> PiProcessor:
@@ -41,7 +43,9 @@ def random_processor(sizes: Sizes, options: Options) -> PiProcessor:
     config = openpi.find_config(options.preset or "libero", sizes.family)
     if not options.preset:
         config = replace(config, state_in_prompt=True, relative=())
-    state, actions = (Normalizer(np.zeros(n), np.ones(n), np.ones(n)) for n in (config.state_dim, config.action_dim))
+    state, actions = (
+        Normalizer(np.zeros(n), np.ones(n), np.ones(n)) for n in (config.state_dim, config.action_dim)
+    )
     processor = openpi.make_processor(config, sizes, hashing_tokenizer(sizes.vocabulary), state, actions)
     if options.preset:
         return processor

@@ -43,7 +43,11 @@ class Sizes:
 
     def shapes(self) -> Shapes:
         width, adaptive = self.expert.width, self.family == "pi05"
-        towers = {VISION: self.vision.shapes(), LANGUAGE: self.language.shapes(), EXPERT: self.expert.shapes(adaptive)}
+        towers = {
+            VISION: self.vision.shapes(),
+            LANGUAGE: self.language.shapes(),
+            EXPERT: self.expert.shapes(adaptive),
+        }
         projections: Shapes = {
             PROJECTOR: (self.language.width, self.vision.width),
             "action_in_proj": (width, self.action_width),
@@ -61,7 +65,9 @@ class Sizes:
 
     def resident_parameters(self) -> int:
         dropped = (".dense.", f"{LANGUAGE}.layers.{self.language.depth - 1}.mlp")
-        return sum(math.prod(shape) for name, shape in self.shapes().items() if not any(d in name for d in dropped))
+        return sum(
+            math.prod(shape) for name, shape in self.shapes().items() if not any(d in name for d in dropped)
+        )
 
 
 def canonical_names(keys: list[str]) -> dict[str, str]:
@@ -104,11 +110,16 @@ def _measure(file: TensorFile) -> Sizes:
         return GemmaSizes(layers, size(gate, 1), size(gate, 0), QUERY_HEADS, head_dim)
 
     up = f"{VISION}.encoder.layers.0.mlp.fc1"
-    patch, patches = size(f"{VISION}.embeddings.patch_embedding", 3), size(f"{VISION}.embeddings.position_embedding", 0)
+    patch, patches = (
+        size(f"{VISION}.embeddings.patch_embedding", 3),
+        size(f"{VISION}.embeddings.position_embedding", 0),
+    )
     adaptive = any(".dense." in name for name in file.shapes)
     return Sizes(
         family="pi05" if adaptive else "pi0",
-        vision=SiglipSizes(depth(f"{VISION}.encoder"), size(up, 1), size(up, 0), VISION_HEADS, patch, patches),
+        vision=SiglipSizes(
+            depth(f"{VISION}.encoder"), size(up, 1), size(up, 0), VISION_HEADS, patch, patches
+        ),
         language=gemma(LANGUAGE),
         expert=gemma(EXPERT),
         vocabulary=size(EMBEDDING, 0),
