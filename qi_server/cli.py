@@ -73,12 +73,13 @@ def serve(
 ) -> None:
     """Serve a model over WebSocket."""
     flags = dict(locals())
-    from qi_server.policy import Policy
-    from qi_server.server import bind, serve_forever
     from qi_server.settings import read_settings
 
     with _command():
         settings = read_settings(config, flags)
+        from qi_server.policy import Policy
+        from qi_server.server import bind, serve_forever
+
         with bind(settings) as bound:
             serve_forever(Policy(model, settings), settings, bound)
 

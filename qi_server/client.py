@@ -1,37 +1,103 @@
-"""A client that asks and waits, as openpi's does. It needs no torch."""
+"""A client that asks and waits, as openpi's does. It needs no torch.
 
+The caller's own thread reads the socket. A reader thread, as in `websockets.sync`, would have to wake first.
+"""
+
+import socket
+from collections import deque
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import closing, contextmanager, suppress
 from typing import Any
 
-from websockets.sync.client import ClientConnection
-from websockets.sync.client import connect as open_websocket
+from websockets.client import ClientProtocol
+from websockets.frames import CloseCode, Frame, Opcode
+from websockets.protocol import State
+from websockets.uri import parse_uri
 
 from qi_server import wire
 
 
 class Refused(RuntimeError):
-    """The server answered with a reason instead of actions."""
+    """The server answered with a reason instead of actions. The connection stays usable."""
 
 
 class Connection:
-    def __init__(self, socket: ClientConnection) -> None:
-        self._socket = socket
-        self.metadata = self._receive()
+    def __init__(self, stream: socket.socket, protocol: ClientProtocol) -> None:
+        self._stream, self._protocol, self._packer = stream, protocol, wire.Packer()
+        self._frames: deque[Frame] = deque()
+        self.metadata = self._exchange()
 
     def infer(self, observation: Mapping[str, Any]) -> dict[str, Any]:
-        self._socket.send(wire.pack(observation))
-        return self._receive()
+        if self._stream.fileno() < 0:
+            raise ConnectionError("the connection is closed")
+        with self._packer.pack(observation) as message:
+            return self._exchange(message)
 
-    def _receive(self) -> dict[str, Any]:
-        message = self._socket.recv()
-        if isinstance(message, str):
-            raise Refused(message)
-        return wire.unpack(message)
+    def close(self) -> None:
+        with self._stream, suppress(OSError):
+            if self._protocol.state is State.OPEN:
+                self._protocol.send_close(CloseCode.NORMAL_CLOSURE)
+                self._flush()
+
+    def _exchange(self, message: memoryview | None = None) -> dict[str, Any]:
+        try:
+            if message is not None:
+                self._require_open()
+                self._protocol.send_binary(message)
+            frames = [self._next_frame()]
+            while not frames[-1].fin:
+                frames.append(self._next_frame())
+        except BaseException:
+            # After a timeout or Ctrl-C, the late reply must not pass for the next observation's.
+            self._stream.close()
+            raise
+        reply = b"".join(frame.data for frame in frames)
+        if frames[0].opcode is Opcode.TEXT:
+            raise Refused(reply.decode())
+        return wire.unpack(reply)
+
+    def _next_frame(self) -> Frame:
+        self._flush()
+        while not self._frames:
+            self._require_open()
+            if data := self._stream.recv(2**16):
+                self._protocol.receive_data(data)
+            else:
+                self._protocol.receive_eof()
+            self._frames.extend(
+                event
+                for event in self._protocol.events_received()
+                if isinstance(event, Frame) and event.opcode in (Opcode.TEXT, Opcode.BINARY, Opcode.CONT)
+            )
+            self._flush()
+        return self._frames.popleft()
+
+    def _flush(self) -> None:
+        for data in self._protocol.data_to_send():
+            self._stream.sendall(data)
+
+    def _require_open(self) -> None:
+        if self._protocol.handshake_exc:
+            raise ConnectionError(self._protocol.handshake_exc)
+        if self._protocol.state in (State.CLOSING, State.CLOSED):
+            raise ConnectionError(
+                f"the server closed the connection: {self._protocol.close_rcvd or 'no reason'}"
+            )
 
 
 @contextmanager
-def connect(url: str, api_key: str | None = None) -> Iterator[Connection]:
-    headers = {"Authorization": f"Api-Key {api_key}"} if api_key else None
-    with open_websocket(url, additional_headers=headers, compression=None, proxy=None) as socket:
-        yield Connection(socket)
+def connect(url: str, api_key: str | None = None, timeout: float | None = None) -> Iterator[Connection]:
+    """`timeout` is the longest silence to wait out, in seconds."""
+    uri = parse_uri(url)
+    if uri.secure:
+        raise ValueError(f"{url}: Qi speaks ws://, without TLS")
+    protocol = ClientProtocol(uri)
+    request = protocol.connect()
+    if api_key:
+        request.headers["Authorization"] = f"Api-Key {api_key}"
+    protocol.send_request(request)
+    wire.keep_freed_memory()
+    with socket.create_connection((uri.host, uri.port), timeout) as stream:
+        stream.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
+        with closing(Connection(stream, protocol)) as connection:
+            yield connection

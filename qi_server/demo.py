@@ -30,9 +30,8 @@ def run_demo() -> None:
             started = perf_counter()
             actions = client.infer(observation)["actions"]
             times.append(perf_counter() - started)
-        print(
-            f"\nSent {CALLS} observations with 640x480 frames. Median round trip: {1e3 * statistics.median(times):.1f} ms"
-        )
+        median_ms = 1e3 * statistics.median(times)
+        print(f"\nSent {CALLS} observations with 640x480 frames. Median round trip: {median_ms:.1f} ms")
         print(
             f"Each reply is a chunk of {len(actions)} actions. The last began with {np.round(actions[0], 3)}"
         )

@@ -16,7 +16,9 @@ MIN_SIDE, MAX_SIDE, MAX_ASPECT = 8, 4096, 16
 def describe(value: Any) -> str:
     if isinstance(value, np.ndarray):
         return f"{value.dtype} of shape {list(value.shape)}"
-    return f"a {type(value).__name__}"
+    if isinstance(value, int | float | np.number):
+        return str(value)
+    return type(value).__name__
 
 
 def read_image(key: str, value: Any) -> Image:
@@ -47,7 +49,9 @@ def _decode(key: str, data: bytes) -> Image:
             return np.asarray(image.convert("RGB"))
     except RequestError:
         raise
-    except (OSError, SyntaxError, ValueError, PIL.Image.DecompressionBombError) as error:
+    except PIL.Image.DecompressionBombError as error:
+        raise RequestError(f"{key}: {error}", "too_large") from error
+    except Exception as error:  # Pillow has no one type for a damaged file.
         raise RequestError(f"{key}: got {len(data)} bytes that are not a whole JPEG or PNG") from error
 
 

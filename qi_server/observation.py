@@ -12,6 +12,7 @@ from qi_server.robots import find_layout
 
 PROMPT_KEYS = ("prompt", "task")
 MAX_PROMPT_CHARACTERS = 4096
+MAX_KEY_CHARACTERS = 256
 FLOAT32_MAX = float(np.finfo(np.float32).max)
 
 
@@ -92,11 +93,25 @@ class ObservationReader:
 def _flatten(message: Mapping[Any, Any]) -> dict[str, Any]:
     fields = {}
     for key, value in message.items():
-        if isinstance(value, Mapping) and "__ndarray__" not in value:
-            fields |= {f"{key}/{inner}": item for inner, item in value.items()}
+        if not isinstance(key, str) or len(key) > MAX_KEY_CHARACTERS:
+            raise RequestError(
+                f"the observation: got {describe(key)} as a key, "
+                f"expected text of at most {MAX_KEY_CHARACTERS} characters",
+                "malformed",
+            )
+        if isinstance(value, Mapping):
+            if "__ndarray__" in value:
+                raise RequestError(f"{key}: got an array with str keys, expected bin keys", "malformed")
+            entries = [(f"{key}/{inner}", item) for inner, item in value.items()]
         else:
-            fields[str(key)] = value
-    return {key: value for key, value in fields.items() if value is not None}
+            entries = [(key, value)]
+        for name, item in entries:
+            if item is None:
+                continue
+            if name in fields:
+                raise RequestError(f"{name:.80}: it came twice, nested and with a slash")
+            fields[name] = item
+    return fields
 
 
 def _require(fields: dict[str, Any], names: tuple[str, ...]) -> tuple[str, Any]:
@@ -110,28 +125,40 @@ def _require(fields: dict[str, Any], names: tuple[str, ...]) -> tuple[str, Any]:
 
 
 def _numbers(key: str, value: Any, shape: tuple[int, ...]) -> Floats:
+    # numpy would widen every number in a list to the length of a text among them.
+    if isinstance(value, list | tuple) and not _holds_numbers(value, len(shape)):
+        raise RequestError(f"{key}: got a list of something else, expected numbers of shape {list(shape)}")
     try:
         array = np.atleast_1d(value)
     except ValueError:
         raise RequestError(f"{key}: got a ragged list, expected numbers of shape {list(shape)}") from None
     if array.dtype.kind not in "fiu" or array.shape != shape:
-        raise RequestError(f"{key}: got {describe(array)}, expected numbers of shape {list(shape)}")
+        came = array if isinstance(value, list | tuple) else value
+        raise RequestError(f"{key}: got {describe(came)}, expected numbers of shape {list(shape)}")
     array = array.astype(np.float64)
     if not (np.abs(array) <= FLOAT32_MAX).all():
         raise RequestError(f"{key}: got NaN or infinity, expected finite numbers")
     return array
 
 
+def _holds_numbers(value: Any, depth: int) -> bool:
+    if isinstance(value, list | tuple):
+        return depth > 0 and all(_holds_numbers(item, depth - 1) for item in value)
+    return np.asarray(value).dtype.kind in "fiu"
+
+
 def _text(key: str, value: Any) -> str:
-    if isinstance(value, np.ndarray) and value.ndim == 0 and value.dtype.kind in "US":
-        value = value.item()
-    if not isinstance(value, str | bytes):
-        raise RequestError(f"{key}: got {describe(value)}, expected text")
-    if len(value) > MAX_PROMPT_CHARACTERS:
-        raise RequestError(
-            f"{key}: got {len(value)} characters, and the limit is {MAX_PROMPT_CHARACTERS}", "too_large"
-        )
     try:
+        if isinstance(value, np.ndarray) and value.ndim == 0 and value.dtype.kind in "US":
+            # Not `item()`, which does not check that the characters exist.
+            data = value.astype(value.dtype.newbyteorder("<")).tobytes()
+            value = data.decode("utf-32-le" if value.dtype.kind == "U" else "utf-8").rstrip("\0")
+        if not isinstance(value, str | bytes):
+            raise RequestError(f"{key}: got {describe(value)}, expected text")
+        if len(value) > MAX_PROMPT_CHARACTERS:
+            raise RequestError(
+                f"{key}: got {len(value)} characters, and the limit is {MAX_PROMPT_CHARACTERS}", "too_large"
+            )
         return (value.encode() if isinstance(value, str) else value).decode()
     except UnicodeError:
         raise RequestError(f"{key}: got text that is not valid UTF-8") from None
@@ -141,5 +168,5 @@ def _looks_like_image(value: Any) -> bool:
     return (
         np.ndim(value) == 3
         if hasattr(value, "ndim")
-        else isinstance(value, bytes) and value[:1] in (b"\xff", b"\x89")
+        else isinstance(value, bytes) and value.startswith((b"\xff\xd8\xff", b"\x89PNG"))
     )

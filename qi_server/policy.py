@@ -1,12 +1,14 @@
-"""A loaded model: an observation in, an action chunk out. Every transport calls this, and so can a program."""
+"""A loaded model: an observation in, an action chunk out. Transports call this, and so can a program."""
 
 import logging
 import threading
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from importlib.metadata import version
 from os import PathLike
 from time import perf_counter
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -24,9 +26,14 @@ from qi_server.settings import PolicySettings
 
 log = logging.getLogger(__name__)
 
+T = TypeVar("T")
+OLDEST_TORCH = (2, 10)
+
 
 class Policy:
     def __init__(self, name: str, settings: PolicySettings) -> None:
+        if tuple(map(int, torch.__version__.split(".")[:2])) < OLDEST_TORCH:
+            raise LoadError(f"torch {torch.__version__} is too old; Qi needs 2.10 or newer")
         self.backend = Backend.choose(settings)
         options = Options(
             settings.preset,
@@ -39,6 +46,7 @@ class Policy:
         self.reader = ObservationReader(self.model.processor.signature)
         self.metadata = self._describe(self.model)
         self._lock = threading.Lock()
+        self._thread = None if self.backend.gpu else ThreadPoolExecutor(1, "qi-cpu")
         self.backend.require_room(self.model.parameters)
         if self.model.random:
             log.warning("%s has random weights: its actions mean nothing, and must not move a robot", name)
@@ -56,7 +64,7 @@ class Policy:
         return cls(str(model), validate(settings, PolicySettings, "Policy.load"))
 
     def infer(self, observation: Mapping[str, Any]) -> dict[str, Any]:
-        """Returns `actions` and `policy_timing`, or raises `RequestError`. Calls from several threads take turns."""
+        """Returns `actions` and `policy_timing`, or raises `RequestError`. Threads take turns."""
         with self._lock, np.errstate(all="ignore"):
             started = perf_counter()
             checked = self.reader.read(observation)
@@ -64,7 +72,7 @@ class Policy:
             with self.backend.active():
                 self.engine.upload(call)
                 uploaded = perf_counter()
-                output = self.engine.run(call.variant)
+                output = self._compute(self.engine.run, call.variant)
             computed = perf_counter()
             actions = self.model.processor.decode(output, checked)
             # The raw output is checked too, because clipping a gripper would hide an infinity.
@@ -78,10 +86,17 @@ class Policy:
         }
         return {"actions": actions, "policy_timing": timing}
 
+    def _compute(self, work: Callable[..., T], *arguments: Any) -> T:
+        """On a CPU, torch is only ever called from one thread.
+
+        Each caller would get an OpenMP pool of its own, and with more threads than cores OpenMP puts them
+        to sleep between operations.
+        """
+        return self._thread.submit(work, *arguments).result() if self._thread else work(*arguments)
+
     def _start(self, settings: PolicySettings, report: Report) -> None:
-        network = self.model.build(
-            self.backend.ops, on_read=lambda done, total: report("Loading weights", done, total)
-        )
+        on_read = partial(report, "Loading weights")
+        network = self._compute(partial(self.model.build, self.backend.ops, on_read=on_read))
         self.engine = Engine(network, self.backend, len(self.model.processor.signature.cameras))
         sample = sample_observation(self.metadata["inputs"], seed=0, prompt="wait")
         if self.backend.gpu:

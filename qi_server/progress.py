@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterator
+from concurrent.futures import CancelledError
 from contextlib import contextmanager
 
 from rich.console import Console
@@ -23,8 +24,14 @@ def show_progress() -> Iterator[Report]:
         task = bar.add_task("", total=None)
 
         def report(stage: str, done: int, total: int) -> None:
-            if stage != bar.tasks[0].description and not console.is_terminal:
+            if not bar.tasks:
+                raise CancelledError  # After Ctrl-C, this ends work that runs in another thread.
+            is_new = stage != bar.tasks[0].description
+            if is_new and not console.is_terminal:
                 log.info("%s", stage)
-            bar.update(task, description=stage, completed=done, total=total)
+            bar.update(task, description=stage, completed=done, total=total, refresh=is_new)
 
-        yield report
+        try:
+            yield report
+        finally:
+            bar.remove_task(task)

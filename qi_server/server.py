@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import ipaddress
 import logging
 import signal
 import socket
@@ -18,6 +19,7 @@ from qi_server.policy import Policy
 from qi_server.service import Service
 from qi_server.settings import ServerSettings
 from qi_server.websocket import WebSocketTransport
+from qi_server.wire import keep_freed_memory
 
 log = logging.getLogger(__name__)
 
@@ -26,8 +28,9 @@ log = logging.getLogger(__name__)
 def _port_errors(settings: ServerSettings) -> Iterator[None]:
     try:
         yield
-    except OSError as error:
-        raise LoadError(f"cannot listen on {settings.host} port {settings.port}: {error.strerror}") from error
+    except (OSError, UnicodeError) as error:
+        reason = getattr(error, "strerror", error)
+        raise LoadError(f"cannot listen on {settings.host} port {settings.port}: {reason}") from error
 
 
 def bind(settings: ServerSettings) -> socket.socket:
@@ -66,6 +69,7 @@ def serving(policy: Policy, settings: ServerSettings, bound: socket.socket | Non
     # A full collection would walk torch's million objects, in the middle of someone's call.
     gc.collect()
     gc.freeze()
+    keep_freed_memory()
     url, thread = _url(bound), threading.Thread(target=lambda: uvloop.run(run()), name="qi-loop")
     thread.start()
     try:
@@ -81,6 +85,8 @@ def serve_forever(policy: Policy, settings: ServerSettings, bound: socket.socket
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: stop.set())
     with serving(policy, settings, bound) as url:
+        if not (settings.api_key or ipaddress.ip_address(bound.getsockname()[0]).is_loopback):
+            log.warning("Anyone who can reach %s can use this server; set QI_API_KEY", url)
         log.info(
             "Ready at %s: %s in %s on %s",
             url,

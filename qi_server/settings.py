@@ -1,12 +1,13 @@
 """Settings. Flags beat `QI_*` variables, which beat the TOML file. An unknown setting is an error."""
 
 import os
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import tomlkit
-from pydantic import BaseModel, ConfigDict, Field, NonNegativeFloat, PositiveInt, SecretStr
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, NonNegativeFloat, PositiveInt, SecretStr
 from pydantic_settings import BaseSettings, EnvSettingsSource, SettingsError
 from tomlkit.exceptions import TOMLKitError
 
@@ -20,13 +21,22 @@ def _default_cache() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "qi"
 
 
+def _fits_a_header(key: SecretStr) -> SecretStr:
+    if not re.fullmatch(r"[!-~]+", key.get_secret_value()):
+        raise ValueError("a key is one or more ASCII characters, with no space or line break")
+    return key
+
+
+UserPath = Annotated[Path, AfterValidator(lambda path: path.expanduser())]
+
+
 class PolicySettings(BaseModel):
     """The keyword arguments of `Policy.load`."""
 
     model_config = ConfigDict(extra="forbid", frozen=True)
 
     preset: str | None = None
-    tokenizer: Path | None = None
+    tokenizer: UserPath | None = None
     device: Literal["auto", "cpu", "cuda"] = "auto"
     precision: Literal["fp32", "bf16", "fp16"] | None = None
     steps: Annotated[int, Field(ge=1, le=100)] | None = None
@@ -35,7 +45,7 @@ class PolicySettings(BaseModel):
     kernels: Literal["auto", "portable"] = "auto"
     sms: PositiveInt | None = None
     tuning_seconds: NonNegativeFloat = 45
-    cache_dir: Path = Field(default_factory=_default_cache)
+    cache_dir: UserPath = Field(default_factory=_default_cache)
 
 
 class ServerSettings(BaseModel):
@@ -43,7 +53,7 @@ class ServerSettings(BaseModel):
 
     host: Annotated[str, Field(min_length=1)] = "127.0.0.1"
     port: Annotated[int, Field(ge=0, le=65535)] = 8000
-    api_key: Annotated[SecretStr, Field(min_length=1)] | None = None
+    api_key: Annotated[SecretStr, AfterValidator(_fits_a_header)] | None = None
     max_message_mb: PositiveInt = 80
 
 
@@ -56,7 +66,7 @@ class _Environment(Settings, BaseSettings):  # type: ignore[misc]
 
 
 def read_settings(config: Path | None, flags: Mapping[str, Any]) -> Settings:
-    """`flags` are a command's arguments, None where not given. Those that are not settings are passed over."""
+    """`flags` are a command's arguments, None where not given. Only those that name settings are read."""
     known = {ENV_PREFIX + name.upper() for name in Settings.model_fields}
     if unknown := [
         name for name in os.environ if name.upper().startswith(ENV_PREFIX) and name.upper() not in known
@@ -69,6 +79,9 @@ def read_settings(config: Path | None, flags: Mapping[str, Any]) -> Settings:
         raise LoadError(f"{error}; write a list as JSON") from error
     except (OSError, UnicodeError, TOMLKitError) as error:
         raise LoadError(f"{config} cannot be read as TOML in UTF-8: {error}") from error
+    if unknown := [name for name in file if name not in Settings.model_fields]:
+        names = ", ".join(Settings.model_fields)
+        raise LoadError(f"{config}: {unknown[0]!r} is not a setting; the settings are {names}")
     given = {
         name: value for name, value in flags.items() if name in Settings.model_fields and value is not None
     }

@@ -11,7 +11,29 @@ from qi_models.errors import RequestError
 MAX_ITEMS = 2**16
 """In all the lists and maps of a message. A byte on the wire can cost sixty in memory."""
 MAX_CONTAINER_ITEMS = 2**12
-PLAIN_DTYPE = re.compile(r"[<>|=]?[biufSU]\d{1,7}")
+MAX_DIMENSIONS = 8
+PLAIN_DTYPE = re.compile(r"[<>|=]?[biufSU][0-9]{1,7}")
+
+
+def keep_freed_memory() -> None:
+    """Without this, each copy of a message gets fresh pages, and faulting them in costs more than the copy.
+
+    glibc keeps freed blocks for reuse up to the size of the largest one freed so far, at most 32 MiB.
+    """
+    np.empty(31 * 2**20, np.uint8)
+
+
+class Packer:
+    """Packs message after message into one buffer."""
+
+    def __init__(self) -> None:
+        self._packer = msgpack.Packer(default=_encode, autoreset=False)
+
+    def pack(self, message: Any) -> memoryview:
+        """The view must be released before the next call."""
+        self._packer.reset()
+        self._packer.pack(message)
+        return self._packer.getbuffer()
 
 
 def pack(message: Any) -> bytes:
@@ -19,24 +41,31 @@ def pack(message: Any) -> bytes:
 
 
 def unpack(data: bytes) -> Any:
-    """Arrays are read-only views of `data`'s parts."""
+    """Arrays come out read-only, and numpy's scalars as Python's."""
     items = 0
 
-    def count(container: Any) -> Any:
+    def read(container: Any) -> Any:
         nonlocal items
         items += 1 + len(container)
         if items > MAX_ITEMS:
             raise RequestError(f"the message has over {MAX_ITEMS} items; send numbers as arrays", "too_large")
-        return _decode(container) if isinstance(container, dict) else container
+        if isinstance(container, dict):
+            return _decode(container)
+        return next((item for item in container if isinstance(item, _Fault)), container)
 
     limits = {"max_array_len": MAX_CONTAINER_ITEMS, "max_map_len": MAX_CONTAINER_ITEMS, "max_ext_len": 0}
     try:
-        return msgpack.unpackb(data, object_hook=count, list_hook=count, **limits)
+        message = msgpack.unpackb(data, object_hook=read, list_hook=read, **limits)
     except RequestError:
         raise
+    except msgpack.StackError:
+        raise RequestError("the message is nested too deeply", "too_large") from None
     except (ValueError, msgpack.UnpackException) as error:
         reason = str(error) or type(error).__name__
-        raise RequestError(f"the message is not valid msgpack: {reason:.200}", "malformed") from None
+        raise RequestError(f"the message cannot be read as msgpack: {reason:.200}", "malformed") from None
+    if isinstance(message, _Fault):
+        raise RequestError(f"the message: {message}", "malformed")
+    return message
 
 
 def _encode(value: Any) -> Any:
@@ -45,7 +74,7 @@ def _encode(value: Any) -> Any:
             return {b"__npgeneric__": True, b"data": value.item(), b"dtype": value.dtype.str}
         return {
             b"__ndarray__": True,
-            b"data": value.tobytes(),
+            b"data": value.ravel().view(np.uint8).data,
             b"dtype": value.dtype.str,
             b"shape": value.shape,
         }
@@ -55,20 +84,27 @@ def _encode(value: Any) -> Any:
 def _decode(fields: dict[Any, Any]) -> Any:
     for key, value in fields.items():
         if isinstance(value, _Fault):
-            raise RequestError(f"{key!s:.80}: {value}", "malformed")
+            raise RequestError(f"{key[:80]}: {value}", "malformed")
     if b"__ndarray__" not in fields and b"__npgeneric__" not in fields:
         return fields
     dtype, data, shape = fields.get(b"dtype"), fields.get(b"data"), fields.get(b"shape")
-    if not isinstance(dtype, str) or not PLAIN_DTYPE.fullmatch(dtype):
-        return _Fault(f"got dtype {dtype!r:.40}, expected numbers or text; object arrays are refused")
+    if not isinstance(dtype, str):
+        return _Fault("got an array whose dtype is not a string")
+    if not PLAIN_DTYPE.fullmatch(dtype):
+        return _Fault(f"got dtype {dtype[:40]!r}, expected numbers or text; object arrays are refused")
+    if b"__ndarray__" not in fields:
+        # Python's own types hold every such value exactly, and a cast could change one that does not fit.
+        return data if isinstance(data, int | float | str | bytes) else _Fault("got a scalar without a value")
+    if not (
+        isinstance(shape, list)
+        and len(shape) <= MAX_DIMENSIONS
+        and all(isinstance(length, int) and length >= 0 for length in shape)
+    ):
+        return _Fault(f"got an array whose shape is not a list of at most {MAX_DIMENSIONS} lengths")
     try:
-        if b"__ndarray__" not in fields:
-            return np.dtype(dtype).type(data) if isinstance(data, int | float) and "S" not in dtype else data
-        if not isinstance(shape, list) or min(shape, default=0) < 0:
-            raise ValueError
         return np.frombuffer(data, dtype).reshape(shape)  # type: ignore[arg-type]
     except (TypeError, ValueError, OverflowError):
-        return _Fault(f"got data that does not make dtype {dtype} and shape {shape!r:.80}")
+        return _Fault(f"got data that does not make dtype {dtype} and shape {shape}")
 
 
 class _Fault(Exception):
