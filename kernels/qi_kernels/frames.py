@@ -101,16 +101,26 @@ def resize(buffer: Tensor, index: int, canvas: Canvas) -> Tensor:
 
     if canvas.quantized:
         weights = (weights * 2**PRECISION_BITS).int()
-    elif not place.is_float:
-        image = image / 255
+    image = image.permute(2, 0, 1)
     for axis in (1, 0):
-        image = (image[:, sources[axis]] * weights[axis, ..., None]).sum(2).transpose(0, 1)
+        image = _filter_lines(image, sources[axis], weights[axis])
         if canvas.quantized:
             image = ((image + 2 ** (PRECISION_BITS - 1)) >> PRECISION_BITS).clamp(0, 255)
-    if canvas.quantized:
-        image = image / 255
+    image = image.permute(1, 2, 0) / (255 if canvas.quantized else 1)
     inside = (first[0, :, None] >= 0) & (first[1] >= 0)
     return torch.where(inside[..., None], image * 2 - 1, canvas.pad)
+
+
+def _filter_lines(image: Tensor, sources: Tensor, weights: Tensor) -> Tensor:
+    """[3, kept, filtered] to [3, side, kept]. Transposing first lets each tap read whole lines."""
+    lines = image.flatten(0, 1).T.contiguous()
+    total = weights.new_zeros(len(weights), lines.shape[1])
+    for source, weight in zip(sources.T, weights.T, strict=True):
+        tap = lines.index_select(0, source).to(weights.dtype)
+        if weights.is_floating_point() and not lines.is_floating_point():
+            tap /= 255
+        total += tap.mul_(weight[:, None])
+    return total.unflatten(1, (3, -1)).transpose(0, 1)
 
 
 def _round_up(size: int, unit: int) -> int:

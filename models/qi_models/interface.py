@@ -17,6 +17,7 @@ from qi_models.errors import LoadError
 Floats = NDArray[np.floating[Any]]
 Image = NDArray[Any]
 """uint8, or float in [0, 1]."""
+MAX_CAMERAS = 16
 
 
 @dataclass(frozen=True)
@@ -52,6 +53,8 @@ class Signature:
     def __post_init__(self) -> None:
         if all(camera.presence == "unused" for camera in self.cameras):
             raise LoadError("the checkpoint lists no camera")
+        if len(self.cameras) > MAX_CAMERAS:
+            raise LoadError(f"the checkpoint lists {len(self.cameras)} cameras; the limit is {MAX_CAMERAS}")
 
     def with_optional(self, names: Sequence[str]) -> "Signature":
         known = [name for camera in self.cameras for name in camera.names]

@@ -2,11 +2,11 @@
 
 from collections.abc import Collection
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
 
 import numpy as np
 import torch
-from pydantic import BaseModel, PositiveInt
+from pydantic import BaseModel, Field
 
 from qi_models.errors import LoadError
 from qi_models.files import read_json, validate
@@ -32,7 +32,7 @@ PLUMBING = ("to_batch_processor", "device_processor")
 
 class Feature(BaseModel):
     type: Literal["VISUAL", "STATE", "ACTION", "ENV", "REWARD", "LANGUAGE"]
-    shape: list[PositiveInt]
+    shape: Annotated[list[Annotated[int, Field(ge=1, le=2**14)]], Field(min_length=1)]
 
 
 class Step(BaseModel):
@@ -54,7 +54,8 @@ class Normalization(BaseModel):
         Literal["VISUAL", "STATE", "ACTION", "ENV", "REWARD", "LANGUAGE"],
         Literal["IDENTITY", "MEAN_STD", "MIN_MAX", "QUANTILES", "QUANTILE10"],
     ]
-    eps: float = 1e-8
+    features: dict[str, Feature] = {}
+    eps: Annotated[float, Field(ge=0, lt=1)] = 1e-8
     normalize_observation_keys: list[str] | None = None
 
 
@@ -65,7 +66,7 @@ class Relative(BaseModel):
 
 
 class Pipeline:
-    """One processor file. A step that Qi does not know is refused, since skipping it would change the actions."""
+    """One processor file. An unknown step is refused, since skipping it would change the actions."""
 
     def __init__(self, path: Path, known: Collection[str]) -> None:
         self.path = path
@@ -86,7 +87,7 @@ class Pipeline:
             raise LoadError(f"{self.path} must have these steps, in this order: {', '.join(names)}")
 
     def normalizer(self, name: str, key: str, kind: Literal["STATE", "ACTION"], dim: int) -> Normalizer:
-        """`dim` counts only where no statistics are needed: a fine-tune's config keeps its base model's shapes."""
+        """Statistics outrank `dim`, because a fine-tune's config keeps its base model's shapes."""
         self.require(name)
         config = self.config(name, Normalization)
         if config.norm_map.get("VISUAL", "IDENTITY") != "IDENTITY":
@@ -95,7 +96,7 @@ class Pipeline:
             )
         mode, only = config.norm_map.get(kind, "IDENTITY"), config.normalize_observation_keys
         if mode == "IDENTITY" or (kind == "STATE" and only is not None and key not in only):
-            return Normalizer(np.zeros(dim, np.float32), np.ones(dim, np.float32), np.ones(dim, np.float32))
+            return Normalizer.identity(dim, np.float32)
 
         state_file = self.steps[name].state_file
         if not state_file:
@@ -109,21 +110,23 @@ class Pipeline:
                 ", ".join(sorted(tensor for tensor in file.shapes if key in tensor)) or "none for that key"
             )
             raise LoadError(f"{file.path} lacks the statistics {' and '.join(wanted)}; it has {present}")
+        if kind == "STATE" and key not in config.features:
+            raise LoadError(f"{self.path} has statistics for {key}, but does not list it under features")
         origin, other = (file.read(tensor, torch.device("cpu"), torch.float32).numpy() for tensor in wanted)
-        check_statistics(f"{key} in {file.path}", origin, other, is_range=mode != "MEAN_STD")
-        if mode == "MEAN_STD":
-            return Normalizer(origin, other + np.float32(config.eps), other)
-        spread = np.where(other == origin, np.float32(config.eps), other - origin)
-        return Normalizer(origin, spread, spread, centered=True)
+        source, is_range, eps = f"{key} in {file.path}", mode != "MEAN_STD", np.float32(config.eps)
+        check_statistics(source, origin, other, is_range)
+        spread = other - origin if is_range else other
+        normalizer = Normalizer(origin, spread if is_range else spread + eps, spread, centered=is_range)
+        return normalizer.holding_constants(source, spread <= eps)
 
 
 def wire_names(key: str, before: Pipeline) -> tuple[str, ...]:
-    """The keys that LeRobot's renaming turns into `key`."""
+    """The keys that LeRobot's renaming turns into `key`, the robot's own first."""
     renames = before.config(RENAME, Renaming).rename_map
-    return (
-        *(source for source, target in renames.items() if target == key),
-        *([] if key in renames else [key]),
-    )
+    sources = tuple(source for source, target in ({key: key} | renames).items() if target == key)
+    if not sources:
+        raise LoadError(f"{before.path} renames {key} to {renames[key]}, and nothing to {key}")
+    return tuple(sorted(sources, key=lambda source: source == key))
 
 
 def relative_actions(before: Pipeline, after: Pipeline, action_dim: int, state_dim: int) -> tuple[int, ...]:

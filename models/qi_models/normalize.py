@@ -1,12 +1,16 @@
 """Between the robot's units and the model's. The arithmetic keeps the training stack's type and order,
 because a last-digit difference can move a state into the next bin."""
 
-from dataclasses import dataclass
+import logging
+from dataclasses import dataclass, replace
 
 import numpy as np
+from numpy.typing import DTypeLike, NDArray
 
 from qi_models.errors import LoadError
 from qi_models.interface import Floats
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -16,6 +20,26 @@ class Normalizer:
     multiplier: Floats
     centered: bool = False
     """Map the range to [-1, 1] rather than [0, 1]."""
+
+    @classmethod
+    def identity(cls, dim: int, dtype: DTypeLike = np.float64) -> "Normalizer":
+        return cls(np.zeros(dim, dtype), np.ones(dim, dtype), np.ones(dim, dtype))
+
+    def holding_constants(self, name: str, constant: NDArray[np.bool_]) -> "Normalizer":
+        """A joint that never moved in training is read and commanded as its value then.
+
+        The training stacks divide by their epsilon there, which turns sensor noise into inputs of thousands.
+        """
+        if not constant.any():
+            return self
+        log.warning(
+            "%s: joints %s never moved in training, so the model holds them at %s",
+            name,
+            np.flatnonzero(constant).tolist(),
+            ", ".join(f"{value:g}" for value in self.origin[constant]),
+        )
+        divisor, multiplier = np.where(constant, np.inf, self.divisor), np.where(constant, 0, self.multiplier)
+        return replace(self, divisor=divisor, multiplier=multiplier)
 
     def normalize(self, values: Floats) -> Floats:
         scaled = (values.astype(self.origin.dtype) - self.origin) / self.divisor
@@ -27,7 +51,7 @@ class Normalizer:
 
 def check_statistics(name: str, origin: Floats, other: Floats, is_range: bool) -> None:
     """`other` is the range's upper end, or the standard deviation."""
-    if origin.ndim != 1 or origin.shape != other.shape:
+    if origin.ndim != 1 or not origin.size or origin.shape != other.shape:
         raise LoadError(f"the statistics of {name} have shapes {list(origin.shape)} and {list(other.shape)}")
     if not (np.isfinite(origin).all() and np.isfinite(other).all()):
         raise LoadError(f"the statistics of {name} hold NaN or infinity")

@@ -18,6 +18,7 @@ class Tokenizer(NamedTuple):
     encode: Callable[[str], list[int]]
     """Adds no special token."""
     bos: int
+    size: int
 
 
 def find_tokenizer(given: Path | None, checkpoint: Path, hub_id: str, names: tuple[str, ...]) -> Tokenizer:
@@ -52,11 +53,13 @@ def read_tokenizer(path: Path) -> Tokenizer:
             fast.no_padding()
             fast.no_truncation()
             tokenizer = Tokenizer(
-                lambda text: fast.encode(text, add_special_tokens=False).ids, fast.token_to_id("<bos>")
+                lambda text: fast.encode(text, add_special_tokens=False).ids,
+                fast.token_to_id("<bos>"),
+                fast.get_vocab_size(),
             )
         else:
             pieces = sentencepiece.SentencePieceProcessor(model_file=str(path))
-            tokenizer = Tokenizer(pieces.encode, pieces.bos_id())
+            tokenizer = Tokenizer(pieces.encode, pieces.bos_id(), pieces.vocab_size())
     except Exception as error:  # `tokenizers` raises nothing narrower.
         raise LoadError(f"{path} is not a tokenizer: {first_line(error)}") from error
     if tokenizer.bos is None or tokenizer.bos < 0:
@@ -71,4 +74,4 @@ def hashing_tokenizer(vocabulary: int) -> Tokenizer:
         pieces = re.findall(r" ?[^\W\d]+|.", text, re.DOTALL)
         return [1 + zlib.crc32(piece.encode()) % (vocabulary - 1) for piece in pieces]
 
-    return Tokenizer(encode, 0)
+    return Tokenizer(encode, 0, vocabulary)

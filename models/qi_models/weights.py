@@ -43,7 +43,7 @@ class TensorFile:
         try:
             self._file = safe_open(path, "pt")
         except (SafetensorError, OSError) as error:
-            raise LoadError(f"{path} is damaged or unreadable: {error}") from error
+            raise LoadError(f"{path} is unreadable, cut short, or only a Git LFS pointer: {error}") from error
         keys = self._file.keys()
         self._stored = rename(keys) if rename else {key: key for key in keys}
         self.shapes = {

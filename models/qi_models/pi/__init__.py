@@ -1,5 +1,6 @@
 """pi0 and pi0.5."""
 
+import logging
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
@@ -14,6 +15,10 @@ from qi_models.pi.processor import PiProcessor
 from qi_models.pi.random import FULL, TINY, random_processor, random_tensors
 from qi_models.pi.tensors import open_tensors
 from qi_models.weights import Loader, RandomTensors, Tensors
+
+log = logging.getLogger(__name__)
+SPARE_TOKENS = 64
+"""PaliGemma's embedding and its tokenizer files differ in size by up to this many."""
 
 
 def open_checkpoint(folder: Path, options: Options) -> Model:
@@ -42,6 +47,12 @@ def _model(tensors: Tensors, processor: PiProcessor, options: Options) -> Model:
         raise LoadError(
             f"{signature.state_dim} state values and {signature.action_dim} actions do not fit "
             f"the model's widths of {sizes.state_width} and {sizes.action_width}"
+        )
+    if abs(processor.tokenizer.size - sizes.vocabulary) > SPARE_TOKENS:
+        log.warning(
+            "the tokenizer has %d tokens and the model %d: unless it is training's, actions are wrong",
+            processor.tokenizer.size,
+            sizes.vocabulary,
         )
     processor = replace(processor, signature=signature, steps=options.steps or processor.steps)
 

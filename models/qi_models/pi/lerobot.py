@@ -1,15 +1,15 @@
 """LeRobot's pi0 and pi0.5 checkpoints, from its release 0.4 on."""
 
 from pathlib import Path
-from typing import Literal
+from typing import Annotated, Literal
 
-from pydantic import BaseModel, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import BaseModel, Field
 
 from qi_kernels.frames import Canvas
 from qi_models import lerobot
 from qi_models.errors import LoadError
 from qi_models.files import read_json
-from qi_models.interface import Camera, Options, Signature
+from qi_models.interface import MAX_CAMERAS, Camera, Options, Signature
 from qi_models.lerobot import ACTION, STATE, Feature, Pipeline
 from qi_models.pi import prompt
 from qi_models.pi.processor import PiProcessor
@@ -19,19 +19,21 @@ from qi_models.tokenizer import find_tokenizer
 TOKENIZE = "tokenizer_processor"
 PROMPT_STEPS = {"pi05": "pi05_prepare_state_tokenizer_processor_step", "pi0": "pi0_new_line_processor"}
 EMPTY_CAMERA = "observation.images.empty_camera_"
+Count = Annotated[int, Field(ge=1, le=1024)]
+Period = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 
 
 class Config(BaseModel):
     type: str
     input_features: dict[str, Feature]
     output_features: dict[str, Feature]
-    chunk_size: PositiveInt
-    num_inference_steps: PositiveInt
+    chunk_size: Count
+    num_inference_steps: Count
     image_resolution: tuple[int, int]
-    max_state_dim: PositiveInt = 32
-    min_period: PositiveFloat = 0.004
-    max_period: PositiveFloat = 4.0
-    empty_cameras: NonNegativeInt = 0
+    max_state_dim: Count = 32
+    min_period: Period = 0.004
+    max_period: Period = 4.0
+    empty_cameras: Annotated[int, Field(ge=0, le=MAX_CAMERAS)] = 0
     use_relative_actions: bool | None = None
     """First written by 0.5.1, which makes it the sign of a recent checkpoint."""
     use_peft: Literal[False] = False
@@ -40,7 +42,7 @@ class Config(BaseModel):
 
 
 class Tokenizing(BaseModel):
-    max_length: PositiveInt
+    max_length: Count
     tokenizer_name: str = prompt.PALIGEMMA
 
 
@@ -57,8 +59,9 @@ def read_processor(folder: Path, sizes: Sizes, options: Options) -> PiProcessor:
         raise LoadError(f"{path} has no {ACTION!r} among its output_features")
     if config.use_relative_actions is None and not options.lerobot_version:
         raise LoadError(
-            f"{path} was written by LeRobot 0.4.x or 0.5.0. They pad images and write the state differently, and "
-            "the files do not tell which trained this model: pass --lerobot-version 0.4 or 0.5"
+            f"{path} was written by LeRobot 0.4.x or 0.5.0. They pad images and write the state "
+            "differently, and the files do not tell which trained this model: "
+            "pass --lerobot-version 0.4 or 0.5"
         )
     is_04 = options.lerobot_version == "0.4"
 
@@ -118,10 +121,8 @@ def _cameras(config: Config, before: Pipeline, options: Options) -> tuple[Camera
     cameras = []
     for key, shape in shapes.items():
         names = lerobot.wire_names(key, before)
-        if len(shape) != 3 or not names:
-            raise LoadError(
-                f"the camera {key} has shape {shape} and is renamed from {list(names)}; it cannot be served"
-            )
+        if len(shape) != 3:
+            raise LoadError(f"config.json: the camera {key} has shape {shape}, expected three sizes")
         height, width = shape[1:] if shape[0] == 3 else shape[:2]
         unused = key.startswith(EMPTY_CAMERA) and names == (key,)
         cameras.append(Camera(names, (height, width), "unused" if unused else "required"))

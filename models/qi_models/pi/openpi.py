@@ -1,11 +1,11 @@
-"""openpi's PyTorch checkpoints. They record neither robot nor prompt format, so a training config is named."""
+"""openpi's PyTorch checkpoints. They record neither robot nor prompt format, so a config is named."""
 
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Literal
+from typing import Annotated, Literal
 
 import numpy as np
-from pydantic import BaseModel, PositiveInt
+from pydantic import BaseModel, Field
 
 from qi_kernels.frames import Canvas
 from qi_models.errors import LoadError
@@ -35,11 +35,14 @@ class Config:
     state_in_prompt: bool = True
     """For pi0.5 alone."""
     default_prompt: str | None = None
+    max_tokens: int | None = None
+    """Where it is not the family's."""
 
 
 THREE_CAMERAS: tuple[Literal["required", "optional"], ...] = ("required", "optional", "optional")
 LIBERO = Config("libero", "physical-intelligence/libero", 8, 7)
 DROID = Config("droid", "droid", 8, 8)
+DROID_POSITIONS = replace(DROID, relative=tuple(range(7)))
 ALOHA = Config(
     "aloha", "trossen", 14, 14, THREE_CAMERAS, relative=(*range(6), *range(7, 13)), joints=AlohaJoints
 )
@@ -58,23 +61,30 @@ CONFIGS = {
     "pi0_droid": replace(DROID, horizon=10),
     "pi05_droid": replace(DROID, horizon=15),
     "pi05_droid_finetune": replace(DROID, horizon=16),
-    "pi05_full_droid_finetune": replace(DROID, horizon=16, relative=tuple(range(7))),
+    "pi05_full_droid_finetune": replace(DROID_POSITIONS, horizon=16),
+    "pi05_droid_jointpos_polaris": replace(DROID_POSITIONS, horizon=15),
+    "pi0_droid_jointpos_polaris": replace(DROID_POSITIONS, horizon=10, max_tokens=100),
+    "pi0_droid_jointpos_100k_polaris": replace(DROID_POSITIONS, horizon=10, max_tokens=100),
     "pi0_aloha": ALOHA,
     "pi05_aloha": ALOHA,
     "pi0_aloha_towel": replace(ALOHA, default_prompt="fold the towel"),
-    "pi0_aloha_tupperware": replace(ALOHA, default_prompt="open the tupperware and put the food on the plate"),
+    "pi0_aloha_tupperware": replace(
+        ALOHA, default_prompt="open the tupperware and put the food on the plate"
+    ),
     "pi0_aloha_pen_uncap": replace(ALOHA, default_prompt="uncap the pen"),
     "pi05_aloha_pen_uncap": replace(ALOHA, default_prompt="uncap the pen"),
-    "pi0_aloha_sim": replace(ALOHA, asset="lerobot/aloha_sim_transfer_cube_human", relative=(), default_prompt="Transfer cube"),
+    "pi0_aloha_sim": replace(
+        ALOHA, asset="lerobot/aloha_sim_transfer_cube_human", relative=(), default_prompt="Transfer cube"
+    ),
     "pi0_unitree_g1": UNITREE,
     "pi05_unitree_g1": UNITREE,
-}  # fmt: skip
+}
 
 
 class Recorded(BaseModel):
     """What openpi's converter writes to config.json."""
 
-    action_horizon: PositiveInt | None = None
+    action_horizon: Annotated[int, Field(ge=1, le=1024)] | None = None
 
 
 class Statistics(BaseModel):
@@ -146,7 +156,7 @@ def make_processor(
         Canvas(side, sizes.vision.patch, pad=-1.0, quantized=True),
         tokenizer,
         prompt.with_state if is_pi05 and config.state_in_prompt else prompt.openpi_task,
-        max_tokens=200 if is_pi05 else 48,
+        max_tokens=config.max_tokens or (200 if is_pi05 else 48),
         state_normalizer=state,
         action_normalizer=actions,
         relative=config.relative,
@@ -160,10 +170,8 @@ def _find_statistics(assets: Path, config: Config) -> Path:
     }
     if config.asset in found:
         return found[config.asset]
-    # A fine-tune's one set is named after its own data. Another robot's set is never a substitute.
-    if len(found) == 1 and not any(
-        other.asset in found for other in CONFIGS.values() if other.robot != config.robot
-    ):
+    # A fine-tune's one set is named after its own data. Another config's set means that the preset is wrong.
+    if len(found) == 1 and not any(other.asset in found for other in CONFIGS.values()):
         return found.popitem()[1]
     others = f"; there are statistics for {', '.join(found)}" if found else ""
     raise LoadError(f"the statistics {assets / config.asset / 'norm_stats.json'} are missing{others}")
@@ -179,8 +187,10 @@ def _normalizer(statistics: Statistics | None, name: str, dim: int, quantiles: b
     check_statistics(name, origin, other, quantiles)
     spread = other - origin if quantiles else other
     # Older files are padded with zeros to the model's width.
-    if len(origin) < dim or spread[dim:].any():
+    if len(origin) < dim or (spread[dim:] > EPSILON).any():
         raise LoadError(
             f"the statistics of {name} are for {len(np.trim_zeros(spread, 'b'))} values; the preset has {dim}"
         )
-    return Normalizer(origin[:dim], spread[:dim] + EPSILON, spread[:dim] + EPSILON, centered=quantiles)
+    origin, spread = origin[:dim], spread[:dim]
+    normalizer = Normalizer(origin, spread + EPSILON, spread + EPSILON, centered=quantiles)
+    return normalizer.holding_constants(name, spread <= EPSILON)

@@ -2,8 +2,6 @@
 
 from dataclasses import replace
 
-import numpy as np
-
 from qi_models.interface import Camera, Options
 from qi_models.layers.gemma import GemmaSizes
 from qi_models.layers.siglip import SiglipSizes
@@ -43,9 +41,7 @@ def random_processor(sizes: Sizes, options: Options) -> PiProcessor:
     config = openpi.find_config(options.preset or "libero", sizes.family)
     if not options.preset:
         config = replace(config, state_in_prompt=True, relative=())
-    state, actions = (
-        Normalizer(np.zeros(n), np.ones(n), np.ones(n)) for n in (config.state_dim, config.action_dim)
-    )
+    state, actions = Normalizer.identity(config.state_dim), Normalizer.identity(config.action_dim)
     processor = openpi.make_processor(config, sizes, hashing_tokenizer(sizes.vocabulary), state, actions)
     if options.preset:
         return processor

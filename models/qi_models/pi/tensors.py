@@ -71,6 +71,8 @@ class Sizes:
 
 
 def canonical_names(keys: list[str]) -> dict[str, str]:
+    if any(key.startswith("normalize_inputs.") for key in keys):
+        raise LoadError("the checkpoint is from LeRobot 0.3 or earlier; Qi reads those from 0.4 on")
     stored: dict[str, str] = {}
     for key in keys:
         name = key
@@ -89,6 +91,12 @@ def open_tensors(folder: Path) -> tuple[TensorFile, Sizes]:
     file = TensorFile(folder / "model.safetensors", canonical_names)
     sizes = _measure(file)
     file.expect(sizes.shapes())
+    vision = sizes.vision
+    if vision.width % VISION_HEADS or math.isqrt(vision.patches) ** 2 != vision.patches:
+        raise LoadError(
+            f"{file.path}: the image encoder has width {vision.width} and {vision.patches} patches, "
+            f"expected a multiple of {VISION_HEADS} and a square"
+        )
     return file, sizes
 
 

@@ -1,0 +1,142 @@
+"""A recording: a tiny checkpoint that a training stack saved, and what that stack made of some observations.
+
+Weights, frames and noise are drawn from their names, so only their shapes need to be kept. numpy's
+`RandomState` draws them, because its stream is frozen for all versions.
+"""
+
+import json
+import math
+import shutil
+import zlib
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from safetensors.numpy import load_file, save_file
+
+COMMITTED = Path(__file__).parents[1] / "tests/models/recordings"
+TOKENIZER = COMMITTED / "tokenizer"
+WEIGHTS = "model.safetensors"
+TOLERANCE = 1e-4
+"""On any action, in the robot's units, in fp32."""
+
+VOCABULARY = 400
+GEMMA_SIZES = {
+    name: {
+        "width": width,
+        "mlp_dim": 2 * width,
+        "depth": 3,
+        "num_heads": 8,
+        "num_kv_heads": 1,
+        "head_dim": 16,
+    }
+    for name, width in (("gemma_2b", 64), ("gemma_300m", 32))
+}
+
+
+class Case(NamedTuple):
+    name: str
+    settings: dict[str, Any]
+    """The keywords of `Policy.load`."""
+    outline: dict[str, Any]
+    """The observation, with an `array(...)` in place of each array."""
+    tokens: list[int]
+    actions: NDArray[np.float64]
+
+
+def seeded(name: str) -> np.random.RandomState:
+    return np.random.RandomState(zlib.crc32(name.encode()))
+
+
+def array(kind: str, *shape: int, dtype: str = "float32") -> dict[str, Any]:
+    return {"kind": kind, "shape": shape, "dtype": dtype}
+
+
+def image(*shape: int, dtype: str = "uint8") -> dict[str, Any]:
+    return array("image", *shape, dtype=dtype)
+
+
+def draw_observation(outline: Any, seed: str) -> Any:
+    if not isinstance(outline, dict):
+        return outline
+    if "kind" not in outline:
+        return {key: draw_observation(value, f"{seed}/{key}") for key, value in outline.items()}
+    random, shape, dtype = seeded(seed), outline["shape"], outline["dtype"]
+    if outline["kind"] != "image":
+        return random.standard_normal(shape).astype(dtype)
+    # Blocks of colour outlast a resize, and the grain tells one filter from another.
+    blocks = random.rand(3, 3, 3)[np.ix_(*(np.arange(size) * 3 // size for size in shape))]
+    pixels = 0.7 * blocks + 0.3 * random.rand(*shape)
+    return (pixels * (256 if dtype == "uint8" else 1)).astype(dtype)
+
+
+def draw_statistics(seed: str, dim: int) -> dict[str, NDArray[np.float64]]:
+    """A standard normal state falls outside the quantiles now and then, on either side."""
+    random = seeded(seed)
+    mean, std = random.uniform(-0.5, 0.5, dim), random.uniform(0.4, 1, dim)
+    distances = {"min": -3.1, "q01": -2.3, "q10": -1.3, "q90": 1.1, "q99": 2.1, "max": 2.9}
+    return {"mean": mean, "std": std} | {name: mean + std * away for name, away in distances.items()}
+
+
+def draw_weight(name: str, shape: Sequence[int]) -> NDArray[np.float32]:
+    """None is left at zero or one, where it could hide. Activations keep their size."""
+    around_one = "vision_tower" in name and "norm" in name and name.endswith("weight")
+    spread = math.prod(shape[1:]) ** -0.5 if len(shape) > 1 else 0.2
+    return seeded(name).normal(around_one, spread, shape).astype(np.float32)
+
+
+def redraw(model: torch.nn.Module) -> None:
+    for name, tensor in model.state_dict().items():
+        tensor.copy_(torch.from_numpy(draw_weight(name, tensor.shape)))
+
+
+def shrink(model_class: Any) -> Any:
+    """Wraps PaliGemma's or Gemma's class, whose sizes both stacks fix in code."""
+
+    def build(config: Any) -> Any:
+        text = getattr(config, "text_config", config)
+        text.vocab_size = VOCABULARY
+        if vision := getattr(config, "vision_config", None):
+            vision.num_hidden_layers, vision.hidden_size, vision.intermediate_size = 2, 128, 144
+            vision.projection_dim = text.hidden_size
+        return model_class(config)
+
+    return build
+
+
+def write_recording(folder: Path, source: str, cases: Sequence[Case]) -> None:
+    """Beside `folder / "checkpoint"`, which the training stack has saved."""
+    weights = load_file(folder / "checkpoint" / WEIGHTS)
+    for name, weight in weights.items():
+        np.testing.assert_array_equal(weight, draw_weight(name, weight.shape), name)
+    (folder / "source.txt").write_text(f"{source}\n")
+    _write_lines(folder / "tensors.jsonl", [(name, weights[name].shape) for name in sorted(weights)])
+    _write_lines(folder / "cases.jsonl", [case[:-1] for case in cases])
+    save_file(
+        {case.name: np.ascontiguousarray(case.actions) for case in cases}, folder / "actions.safetensors"
+    )
+
+
+def read_cases(folder: Path) -> list[Case]:
+    actions = load_file(folder / "actions.safetensors")
+    return [Case._make([*row, actions[row[0]]]) for row in _read_lines(folder / "cases.jsonl")]
+
+
+def restore_checkpoint(folder: Path, target: Path) -> Path:
+    """The whole checkpoint, with its weights drawn again and its tokenizer."""
+    shutil.copytree(folder / "checkpoint", target, dirs_exist_ok=True)
+    shutil.copytree(TOKENIZER, target / "tokenizer")
+    shapes: Mapping[str, list[int]] = dict(_read_lines(folder / "tensors.jsonl"))
+    save_file({name: draw_weight(name, shape) for name, shape in shapes.items()}, target / WEIGHTS)
+    return target
+
+
+def _write_lines(path: Path, rows: Sequence[Any]) -> None:
+    path.write_text("".join(f"{json.dumps(row)}\n" for row in rows))
+
+
+def _read_lines(path: Path) -> list[Any]:
+    return [json.loads(line) for line in path.read_text().splitlines()]

@@ -1,0 +1,54 @@
+import json
+import shutil
+from contextlib import contextmanager
+from functools import cache
+
+import pytest
+from safetensors.torch import load_file, save_file
+
+from qi_server import Policy
+from scripts.recordings import COMMITTED, WEIGHTS, draw_observation, read_cases, restore_checkpoint
+
+
+class Checkpoint:
+    """A recorded checkpoint that a test may alter, with the observation and actions of its first case."""
+
+    def __init__(self, name, folder):
+        self.folder = folder
+        self.case = read_cases(COMMITTED / name)[0]
+        self.observation = draw_observation(self.case.outline, self.case.name)
+
+    def load(self, **settings):
+        return Policy.load(self.folder, device="cpu", **self.case.settings | settings)
+
+    def actions(self, **settings):
+        return self.load(**settings).infer(self.observation)["actions"]
+
+    @contextmanager
+    def json(self, name):
+        content = json.loads((self.folder / name).read_text())
+        yield content
+        (self.folder / name).write_text(json.dumps(content))
+
+    @contextmanager
+    def step(self, name, file="policy_preprocessor.json"):
+        with self.json(file) as content:
+            yield next(step for step in content["steps"] if step["registry_name"] == name)
+
+    @contextmanager
+    def tensors(self, pattern=WEIGHTS):
+        (path,) = self.folder.glob(pattern)
+        tensors = {name: tensor.clone() for name, tensor in load_file(path).items()}
+        yield tensors
+        save_file(tensors, path)
+
+
+@pytest.fixture(scope="session")
+def restored(tmp_path_factory):
+    """The folder of a recording's checkpoint, shared between tests."""
+    return cache(lambda name: restore_checkpoint(COMMITTED / name, tmp_path_factory.mktemp(name)))
+
+
+@pytest.fixture
+def checkpoint(restored, tmp_path):
+    return lambda name: Checkpoint(name, shutil.copytree(restored(name), tmp_path / name))

@@ -1,0 +1,74 @@
+"""Runs LeRobot itself. These tests need Python 3.12 and the `reference` dependency group."""
+
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from lerobot.policies.factory import get_policy_class, make_policy_config
+from safetensors.torch import load_file
+
+from qi_models.pi.random import FULL
+from qi_models.pi.tensors import canonical_names
+from qi_server import Policy
+from scripts import recordings
+from scripts.recordings import (
+    COMMITTED,
+    TOKENIZER,
+    TOLERANCE,
+    draw_observation,
+    read_cases,
+    restore_checkpoint,
+)
+
+NAMES = ["lerobot-pi05", "lerobot-pi05-relative", "lerobot-pi0", "lerobot-pi0-relative"]
+
+
+@pytest.fixture(scope="module")
+def fresh(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("recordings")
+    script = Path(recordings.__file__).with_name("record_lerobot.py")
+    subprocess.run([sys.executable, script, folder], check=True)
+    return folder
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_qi_equals_lerobot_on_the_checkpoint_it_just_saved(fresh, name):
+    cases = read_cases(fresh / name)
+    assert len(cases) == 4
+    for case in cases:
+        policy = Policy.load(fresh / name / "checkpoint", device="cpu", tokenizer=TOKENIZER, **case.settings)
+        actions = policy.infer(draw_observation(case.outline, case.name))["actions"]
+        np.testing.assert_allclose(actions, case.actions, rtol=0, atol=TOLERANCE, err_msg=case.name)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_the_committed_recording_is_current(fresh, name, tmp_path):
+    for new, old in zip(read_cases(fresh / name), read_cases(COMMITTED / name), strict=True):
+        assert new._replace(actions=None) == old._replace(actions=None)
+        np.testing.assert_allclose(new.actions, old.actions, rtol=0, atol=TOLERANCE, err_msg=new.name)
+    restored = restore_checkpoint(COMMITTED / name, tmp_path)
+    for path in (fresh / name / "checkpoint").iterdir():
+        if path.suffix == ".json":
+            assert path.read_text() == (restored / path.name).read_text()
+        else:
+            torch.testing.assert_close(load_file(path), load_file(restored / path.name), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("family", ["pi05", "pi0"])
+def test_full_size_tensors_equal_lerobots(family):
+    config = make_policy_config(family, device="cpu")
+    config.device = "meta"
+    with torch.device("meta"):
+        policy = get_policy_class(family)(config)
+    tensors = policy.state_dict()
+    shapes = {name: tuple(tensors[key].shape) for name, key in canonical_names(list(tensors)).items()}
+    assert shapes == replace(FULL, family=family).shapes()
+
+    # No shape records the number of heads.
+    paligemma = policy.model.paligemma_with_expert.paligemma.config
+    heads = (paligemma.vision_config.num_attention_heads, paligemma.text_config.num_attention_heads)
+    assert heads == (FULL.vision.heads, FULL.language.heads)
