@@ -1,7 +1,9 @@
 """What Prometheus scrapes."""
 
-from collections import deque
-from collections.abc import Callable, Iterator, Mapping
+import asyncio
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, get_args
 
 import numpy as np
@@ -14,55 +16,62 @@ from prometheus_client import (
     ProcessCollector,
     generate_latest,
 )
-from prometheus_client.core import GaugeMetricFamily, Metric, SummaryMetricFamily
+from prometheus_client.core import GaugeMetricFamily, Metric, Sample, SummaryMetricFamily
 from prometheus_client.registry import Collector
 
 from qi_models.errors import Cause
+from qi_server.sensors import open_sensors
 
 STAGES = ("decode", "queue", "preprocess", "gpu", "postprocess", "total")
 CAUSES = (*get_args(Cause), "unauthorized", "internal")
-BUCKETS_MS = (
-    0.05,
-    0.1,
-    0.25,
-    0.5,
-    1,
-    2.5,
-    5,
-    7.5,
-    10,
-    12.5,
-    15,
-    20,
-    25,
-    33,
-    50,
-    75,
-    100,
-    150,
-    250,
-    500,
-    1000,
-    2500,
-    10000,
-)
+DROP_REASONS = ("superseded", "deadline", "reset", "disconnect")
+LIMITS = ("range", "step")
+BUCKETS = [
+    ms / 1e3
+    for ms in (0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 7.5, 10, 12.5, 15, 20, 25, 33, 50, 75, 100, 150, 250, 500)
+] + [1, 2.5, 10]
 QUANTILES = (0.5, 0.99, 0.999)
 WINDOW = 4096
 MODEL_LABELS = ("family", "precision", "steps", "horizon", "device", "random_weights", "qi_version")
+WORK_SECONDS, REST_SECONDS = 50e-6, 1e-3
+
+
+class StageLatency(Collector):
+    """One labelled histogram would be collected in one piece, which takes too long to hold the GIL for."""
+
+    def __init__(self) -> None:
+        self.stages = {
+            stage: Histogram("qi_latency_seconds", "", buckets=BUCKETS, registry=None) for stage in STAGES
+        }
+
+    def collect(self) -> Iterator[Metric]:
+        family = Metric("qi_latency_seconds", "Time in each stage.", "histogram")
+        family.samples = (  # type: ignore[assignment]
+            sample._replace(labels={"stage": stage} | sample.labels)
+            for stage, histogram in self.stages.items()
+            for part in histogram.collect()
+            for sample in part.samples
+        )
+        yield family
 
 
 class RecentLatency(Collector):
     """Exact percentiles of the latest requests. A histogram's are only as fine as its buckets."""
 
     def __init__(self) -> None:
-        self.seconds: deque[float] = deque(maxlen=WINDOW)
+        self._seconds, self._count = np.full(WINDOW, np.nan), 0
+
+    def observe(self, seconds: float) -> None:
+        self._seconds[self._count % WINDOW] = seconds
+        self._count += 1
 
     def collect(self) -> Iterator[Metric]:
-        recent = np.array(self.seconds or [np.nan])
+        recent = np.sort(self._seconds[: max(self._count, 1)])
         summary = SummaryMetricFamily(
             "qi_recent_latency_seconds", f"Total latency of the last {WINDOW} replies."
         )
-        for quantile, value in zip(QUANTILES, np.quantile(recent, QUANTILES), strict=True):
+        for quantile in QUANTILES:
+            value = recent[round(quantile * (len(recent) - 1))]
             summary.add_sample(summary.name, {"quantile": str(quantile)}, value)
         yield summary
         yield GaugeMetricFamily(
@@ -70,34 +79,73 @@ class RecentLatency(Collector):
         )
 
 
+class Paced(Collector):
+    """A page is milliseconds of Python. Resting between its samples leaves the GIL to the control loop."""
+
+    def __init__(self, source: Collector) -> None:
+        self._source, self._resumed = source, time.perf_counter()
+
+    def collect(self) -> Iterator[Metric]:
+        for family in self._source.collect():
+            family.samples = self._pace(family.samples)  # type: ignore[assignment]
+            yield family
+
+    def _pace(self, samples: Iterable[Sample]) -> Iterator[Sample]:
+        for sample in samples:
+            if time.perf_counter() - self._resumed > WORK_SECONDS:
+                time.sleep(REST_SECONDS)
+                self._resumed = time.perf_counter()
+            if not sample.name.endswith("_created"):
+                yield sample
+
+
 class Metrics:
     def __init__(self, metadata: Mapping[str, Any], gpu_bytes: Callable[[], int]) -> None:
-        registry = self.registry = CollectorRegistry()
-        buckets = [bound / 1e3 for bound in BUCKETS_MS]
-        latency = Histogram(
-            "qi_latency_seconds", "Time in each stage.", ["stage"], buckets=buckets, registry=registry
+        self.registry = CollectorRegistry()
+        self._scraper = ThreadPoolExecutor(1, "qi-metrics")
+        self._latency, self._recent = StageLatency(), RecentLatency()
+        sensors = open_sensors(on_gpu=metadata["device"] != "cpu")
+        for collector in filter(None, (self._latency, self._recent, sensors)):
+            self.registry.register(collector)
+        ProcessCollector(registry=self.registry)
+
+        self.requests = self._counter("qi_requests", "Observations received.")
+        self.errors = self._counters("qi_errors", "Requests and connections refused.", "cause", CAUSES)
+        self.dropped = self._counters("qi_dropped", "Observations left unanswered.", "reason", DROP_REASONS)
+        self.deadline_misses = self._counter("qi_deadline_misses", "Observations not answered in time.")
+        self.limited = self._counters("qi_limited_chunks", "Chunks that a limit changed.", "limit", LIMITS)
+        self.observation_age = Histogram(
+            "qi_observation_age_seconds",
+            "The age of an observation when its chunk is sent.",
+            buckets=BUCKETS,
+            registry=self.registry,
         )
-        self._stages = {stage: latency.labels(stage) for stage in STAGES}
-        self._recent = RecentLatency()
-        registry.register(self._recent)
-        self.requests = Counter("qi_requests", "Requests received.", registry=registry)
-        errors = Counter(
-            "qi_errors", "Requests and connections that got no actions.", ["cause"], registry=registry
-        )
-        self.errors = {cause: errors.labels(cause) for cause in CAUSES}
-        self.clients = Gauge("qi_clients", "Open WebSocket connections.", registry=registry)
-        Gauge("qi_gpu_memory_bytes", "GPU memory that torch has reserved.", registry=registry).set_function(
-            gpu_bytes
-        )
-        Info("qi_model", "The model being served.", registry=registry).info(
+        self.clients = self._gauge("qi_clients", "Open WebSocket connections.")
+        self.ready = self._gauge("qi_ready", "1 while /readyz answers 200.")
+        self._gauge("qi_gpu_memory_bytes", "GPU memory that torch has reserved.").set_function(gpu_bytes)
+        Info("qi_model", "The model being served.", registry=self.registry).info(
             {key: str(metadata[key]).lower() for key in MODEL_LABELS}
         )
-        ProcessCollector(registry=registry)
 
     def observe(self, **seconds: float) -> None:
         for stage, took in seconds.items():
-            self._stages[stage].observe(took)
-        self._recent.seconds.append(seconds["total"])
+            self._latency.stages[stage].observe(took)
+        self._recent.observe(seconds["total"])
+
+    async def page(self) -> str:
+        """Scrapes take turns on one thread, so many at once disturb no more than one does."""
+        return await asyncio.wrap_future(self._scraper.submit(self.render))
 
     def render(self) -> str:
-        return generate_latest(self.registry).decode()
+        return generate_latest(Paced(self.registry)).decode()
+
+    def _gauge(self, name: str, help: str) -> Gauge:
+        return Gauge(name, help, registry=self.registry)
+
+    def _counter(self, name: str, help: str, *labels: str) -> Counter:
+        return Counter(name, help, labels, registry=self.registry)
+
+    def _counters(self, name: str, help: str, label: str, values: Iterable[str]) -> dict[str, Counter]:
+        """Each starts at zero, so that Prometheus sees its first increase."""
+        counter = self._counter(name, help, label)
+        return {value: counter.labels(value) for value in values}

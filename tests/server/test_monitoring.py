@@ -47,10 +47,10 @@ def test_metrics_describe_what_happened():
 
 def test_recent_latency_forgets_what_left_the_window():
     recent = RecentLatency()
-    recent.seconds.extend([100.0] * 50)
-    recent.seconds.extend(np.linspace(0, 1, WINDOW))
+    for seconds in [*[100.0] * 50, *np.linspace(0, 1, WINDOW)]:
+        recent.observe(seconds)
     values = [sample.value for family in recent.collect() for sample in family.samples]
-    assert values == pytest.approx([0.5, 0.99, 0.999, 12**-0.5], abs=1e-4)
+    assert values == pytest.approx([0.5, 0.99, 0.999, 12**-0.5], abs=1 / WINDOW)
 
 
 def test_pages_answer_while_an_inference_runs(monkeypatch):
