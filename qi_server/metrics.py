@@ -23,8 +23,8 @@ from qi_models.errors import Cause
 from qi_server.sensors import open_sensors
 
 STAGES = ("decode", "queue", "preprocess", "gpu", "postprocess", "total")
-CAUSES = (*get_args(Cause), "unauthorized", "internal")
-DROP_REASONS = ("superseded", "deadline", "reset", "disconnect")
+CAUSES = (*get_args(Cause), "unauthorized", "origin", "too_many_connections", "slow_reader", "internal")
+DROP_REASONS = ("superseded", "deadline", "reset")
 LIMITS = ("range", "step")
 BUCKETS = [
     ms / 1e3
@@ -111,9 +111,9 @@ class Metrics:
 
         self.requests = self._counter("qi_requests", "Observations received.")
         self.errors = self._counters("qi_errors", "Requests and connections refused.", "cause", CAUSES)
-        self.dropped = self._counters("qi_dropped", "Observations left unanswered.", "reason", DROP_REASONS)
-        self.deadline_misses = self._counter("qi_deadline_misses", "Observations not answered in time.")
-        self.limited = self._counters("qi_limited_chunks", "Chunks that a limit changed.", "limit", LIMITS)
+        self.dropped = self._counters("qi_dropped", "Observations given no chunk.", "reason", DROP_REASONS)
+        self.guided = self._counter("qi_guided_chunks", "Chunks that continued committed actions.")
+        self.limited = self._counters("qi_limited", "Action values that a limit changed.", "limit", LIMITS)
         self.observation_age = Histogram(
             "qi_observation_age_seconds",
             "The age of an observation when its chunk is sent.",
