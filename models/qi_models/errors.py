@@ -2,7 +2,9 @@
 
 from typing import Literal
 
-Cause = Literal["malformed", "too_large", "missing_input", "invalid_input", "invalid_output"]
+Cause = Literal[
+    "malformed", "too_large", "missing_input", "invalid_input", "invalid_output", "delay_too_long"
+]
 
 
 class LoadError(Exception):

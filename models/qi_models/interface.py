@@ -13,6 +13,7 @@ from torch import Tensor
 from qi_kernels.frames import Frame
 from qi_kernels.ops import Ops
 from qi_models.errors import LoadError
+from qi_models.sampler import Prefix
 
 Floats = NDArray[np.floating[Any]]
 Image = NDArray[Any]
@@ -89,7 +90,14 @@ class Processor(Protocol):
     @property
     def signature(self) -> Signature: ...
 
+    @property
+    def trained_delay(self) -> int:
+        """The most committed actions that training clamped; 0 if it clamped none."""
+
     def encode(self, observation: Observation) -> Call: ...
+
+    def encode_prefix(self, prefix: Prefix, observation: Observation) -> Mapping[str, NDArray[Any]]:
+        """The arrays that replace those of `encode`, so that the chunk continues committed actions."""
 
     def decode(self, output: Floats, observation: Observation) -> Floats:
         """Actions in the robot's units."""

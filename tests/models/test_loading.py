@@ -182,6 +182,7 @@ def test_a_name_that_is_no_model(name, cause):
         ({"empty_cameras": 14}, "17 cameras; the limit is 16"),
         ({"max_period": float("inf")}, "max_period"),
         ({"use_visual_memory": True}, "use_visual_memory"),
+        ({"rtc_training_max_delay": 50}, "rtc_training_max_delay...below chunk_size"),
         ({"use_peft": True}, "use_peft"),
         ({"input_features": {}}, "no camera"),
         ({"input_features": {"top": {"type": "VISUAL", "shape": [3]}}}, "top has shape [3]"),

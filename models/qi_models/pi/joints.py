@@ -12,6 +12,10 @@ class Joints:
     def to_robot(self, actions: Floats) -> Floats:
         return actions
 
+    def from_robot(self, actions: Floats) -> Floats:
+        """The inverse of `to_robot`."""
+        return actions
+
 
 class AlohaJoints(Joints):
     """Four joints turn the other way. The grippers report a linear opening and are commanded by angle,
@@ -31,6 +35,11 @@ class AlohaJoints(Joints):
     def to_robot(self, actions: Floats) -> Floats:
         actions = actions * self.SIGNS
         actions[:, self.GRIPPERS] = (actions[:, self.GRIPPERS] + 0.5476 + 0.6213) / (1.491 + 0.6213)
+        return actions
+
+    def from_robot(self, actions: Floats) -> Floats:
+        actions = actions * self.SIGNS
+        actions[:, self.GRIPPERS] = actions[:, self.GRIPPERS] * (1.491 + 0.6213) - 0.5476 - 0.6213
         return actions
 
 

@@ -36,6 +36,7 @@ class Config(BaseModel):
     empty_cameras: Annotated[int, Field(ge=0, le=MAX_CAMERAS)] = 0
     use_relative_actions: bool | None = None
     """First written by 0.5.1, which makes it the sign of a recent checkpoint."""
+    rtc_training_max_delay: Annotated[int, Field(ge=0)] = 0
     use_peft: Literal[False] = False
     use_visual_memory: Literal[False] = False
     use_proprioceptive_memory: Literal[False] = False
@@ -57,6 +58,8 @@ def read_processor(folder: Path, sizes: Sizes, options: Options) -> PiProcessor:
         )
     if ACTION not in config.output_features:
         raise LoadError(f"{path} has no {ACTION!r} among its output_features")
+    if config.rtc_training_max_delay >= (config.chunk_size if config.type == "pi05" else 1):
+        raise LoadError(f"{path}: rtc_training_max_delay is for pi05 alone, and must be below chunk_size")
     if config.use_relative_actions is None and not options.lerobot_version:
         raise LoadError(
             f"{path} was written by LeRobot 0.4.x or 0.5.0. They pad images and write the state "
@@ -108,6 +111,7 @@ def read_processor(folder: Path, sizes: Sizes, options: Options) -> PiProcessor:
         lerobot.relative_actions(before, after, action_dim, state_dim),
         steps=config.num_inference_steps,
         periods=(config.min_period, config.max_period),
+        trained_delay=config.rtc_training_max_delay,
     )
 
 
