@@ -1,7 +1,7 @@
 """All that the engine and the server know of a model."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, Protocol
 
@@ -30,6 +30,11 @@ class Options:
     steps: int | None = None
     optional_cameras: Sequence[str] = ()
     lerobot_version: Literal["0.4", "0.5"] | None = None
+
+    @classmethod
+    def among(cls, settings: object) -> "Options":
+        """From the settings of the same names."""
+        return cls(**{field.name: getattr(settings, field.name) for field in fields(cls)})
 
 
 @dataclass(frozen=True)

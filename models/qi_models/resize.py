@@ -37,13 +37,15 @@ def torch_bilinear(source: int, target: int) -> tuple[NDArray[np.int64], Floats]
 
 
 @lru_cache(maxsize=32)
-def letterbox(height: int, width: int, side: int, filter: Filter) -> NDArray[np.float32]:
-    """Fit into a square and centre, the odd pixel of padding last. See `Frame.filters`."""
+def letterbox(
+    height: int, width: int, side: int, filter: Filter, centered: bool = True
+) -> NDArray[np.float32]:
+    """Fit into a square: centred, the odd pixel of padding last, or else bottom right. See `Frame.filters`."""
     ratio = max(width / side, height / side)
     axes = [filter(length, int(length / ratio)) for length in (height, width)]
     table = np.zeros((2, side, 1 + max(weights.shape[1] for _, weights in axes)), np.float32)
     table[..., 0] = -1
     for rows, (first, weights) in zip(table, axes, strict=True):
-        picture = rows[(side - len(first)) // 2 :][: len(first)]
+        picture = rows[(side - len(first)) // (2 if centered else 1) :][: len(first)]
         picture[:, 0], picture[:, 1 : 1 + weights.shape[1]] = first, weights
     return table[..., : 1 + np.flatnonzero(table.any((0, 1)))[-1]].copy()
