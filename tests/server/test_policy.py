@@ -13,7 +13,7 @@ from tests.server.live import observe
 
 
 def test_on_a_cpu_one_thread_does_all_of_torchs_work(monkeypatch):
-    threads, linear = set(), torch.nn.functional.linear
+    threads, linear, observation = set(), torch.nn.functional.linear, observe()
 
     def watched(*arguments):
         threads.add(threading.get_ident())
@@ -21,9 +21,9 @@ def test_on_a_cpu_one_thread_does_all_of_torchs_work(monkeypatch):
 
     monkeypatch.setattr(torch.nn.functional, "linear", watched)
     policy = Policy.load("random:pi05-tiny", device="cpu")
-    policy.infer(observe())
+    policy.infer(observation)
     with ThreadPoolExecutor() as other:
-        other.submit(policy.infer, observe()).result()
+        other.submit(policy.infer, observation).result()
     assert len(threads) == 1
 
 
