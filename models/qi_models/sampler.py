@@ -1,10 +1,45 @@
-"""Flow matching: the step schedule and the integration, for every flow model."""
+"""Flow matching for every flow model: the step schedule, the integration, and real-time chunking.
 
-from collections.abc import Callable
+Every step is `x <- lerp(x, committed, pull) + stride * velocity`, with a pull and a stride for each row.
+Plain Euler steps, guidance and clamping differ only in those numbers, so one graph runs all three.
+"""
+
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Literal, NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
+
+Schedule = Literal["linear", "exp", "ones", "zeros"]
+Arrays = dict[str, NDArray[Any]]
+Moment = int | Tensor
+"""An index into `Euler.times`: one for all rows, or [batch, rows]."""
+Velocity = Callable[[Tensor, int, Moment], Tensor]
+"""Takes the noisy actions, the step's number and its moment."""
+
+
+class Prefix(NamedTuple):
+    """Actions that the robot is already committed to. Row 0 stands at the observation's time."""
+
+    actions: NDArray[np.floating[Any]]
+    delay: int
+    """This many are played before the new chunk arrives. There are at least as many rows."""
+    schedule: Schedule
+    max_guidance: float
+
+    def weights(self) -> NDArray[np.float64]:
+        """How firmly each row is held."""
+        fading = len(self.actions) - self.delay
+        ramp = np.arange(fading, 0, -1) / (fading + 1)
+        if self.schedule == "exp":
+            ramp *= np.expm1(ramp) / np.expm1(1)
+        elif self.schedule != "linear":
+            ramp[:] = self.schedule == "ones"
+        return np.concatenate([np.ones(self.delay), ramp])
 
 
 @dataclass(frozen=True)
@@ -12,13 +47,62 @@ class Euler:
     """Equal steps from noise at time 1 to actions at time 0."""
 
     steps: int
+    shape: tuple[int, int]
+    clamps: bool = False
+    """The model was trained to read committed actions, clean and at time 0, so it needs no guidance."""
 
     @property
     def times(self) -> list[float]:
-        return [1 - step / self.steps for step in range(self.steps)]
+        return [1 - step / self.steps for step in range(self.steps + self.clamps)]
 
-    def sample(self, velocity: Callable[[Tensor, int], Tensor], noise: Tensor) -> Tensor:
-        actions = noise
-        for step in range(self.steps):
-            actions = torch.add(actions, velocity(actions, step), alpha=-1 / self.steps)
+    @property
+    def buffers(self) -> dict[str, tuple[tuple[int, ...], torch.dtype]]:
+        return {"noise": ((1, *self.shape), torch.float32)} | {
+            name: (array.shape, torch.from_numpy(array).dtype) for name, array in self.unguided.items()
+        }
+
+    @cached_property
+    def unguided(self) -> Arrays:
+        """The arrays of a call that continues nothing."""
+        rows = (self.steps, 1, self.shape[0])
+        arrays: Arrays = {
+            "committed": np.zeros((1, *self.shape), np.float32),
+            "pulls": np.zeros((*rows, 1), np.float32),
+            "strides": np.full((*rows, 1), -1 / self.steps, np.float32),
+        }
+        if self.clamps:
+            arrays["moments"] = np.arange(self.steps, dtype=np.int32).repeat(self.shape[0]).reshape(rows)
+        return arrays
+
+    def continuing(self, prefix: Prefix) -> Arrays:
+        """The arrays of a call that continues `prefix`, whose actions are in the model's units."""
+        arrays = {name: array.copy() for name, array in self.unguided.items()}
+        rows, width = prefix.actions.shape
+        arrays["committed"][0, :rows, :width] = prefix.actions
+        if self.clamps:
+            for name, value in (("pulls", 1), ("strides", 0), ("moments", self.steps)):
+                arrays[name][:, 0, : prefix.delay] = value
+            return arrays
+        # LeRobot's guidance, v -= gain * weight * (committed - (x - t * v)), multiplied out.
+        times, gains = self._gains
+        pulls = np.minimum(gains, prefix.max_guidance) * (prefix.weights() / self.steps)
+        arrays["pulls"][:, 0, :rows, 0] = pulls
+        arrays["strides"][:, 0, :rows, 0] += pulls * times
+        return arrays
+
+    def sample(self, velocity: Velocity, inputs: Mapping[str, Tensor], steps: int | None = None) -> Tensor:
+        """`inputs` holds the `buffers`. With `steps`, it stops early."""
+        actions, committed, pulls, strides = (inputs[n] for n in ("noise", "committed", "pulls", "strides"))
+        if self.clamps:
+            actions = actions.lerp(committed, pulls[0])
+        for step in range(steps or self.steps):
+            moved = velocity(actions, step, inputs["moments"][step] if self.clamps else step)
+            held = actions if self.clamps else actions.lerp(committed, pulls[step])
+            actions = held.addcmul(strides[step], moved)
         return actions
+
+    @cached_property
+    def _gains(self) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
+        times = np.array(self.times)[:, None]
+        with np.errstate(divide="ignore"):
+            return times, (times**2 + (1 - times) ** 2) / (times * (1 - times))

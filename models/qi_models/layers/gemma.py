@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from qi_kernels.ops import Span, Stream, Weight
+from qi_models.sampler import Moment
 from qi_models.weights import Loader, Shapes, with_biases
 
 ROPE_BASE = 10_000
@@ -46,15 +47,15 @@ class GemmaSizes:
 
 
 class Norm(NamedTuple):
-    """Each part is [steps, width]."""
+    """Each part is [moments, width]."""
 
     scale: Tensor
     shift: Tensor | None = None
     gate: Tensor | None = None
 
 
-def plain_norms(load: Loader, sizes: GemmaSizes, steps: int = 1) -> list[Norm]:
-    return [Norm((1 + load.floats(f"{name}.weight")).expand(steps, -1)) for name in sizes.norm_names()]
+def plain_norms(load: Loader, sizes: GemmaSizes, moments: int = 1) -> list[Norm]:
+    return [Norm((1 + load.floats(f"{name}.weight")).expand(moments, -1)) for name in sizes.norm_names()]
 
 
 def adaptive_norms(load: Loader, sizes: GemmaSizes, conditions: Tensor) -> list[Norm]:
@@ -78,7 +79,7 @@ class Context(NamedTuple):
     place: Span
     seen: Span
     lead: int = 0
-    step: int = 0
+    moment: Moment = 0
 
 
 class Layer(NamedTuple):
@@ -97,17 +98,19 @@ class Gemma:
         self.layers = [load.hold(self._load_layer, load / "layers" / index, index) for index in range(depth)]
 
     def __call__(self, stream: Stream, context: Context, depth: int | None = None) -> Stream:
-        """`stream` comes under the first norm's scale, and leaves under that of the norm after the last layer."""
-        ops, step = self.ops, context.step
+        """`stream` comes under the first norm's scale, and leaves under that of the norm that follows."""
+        ops, moment = self.ops, context.moment
         for index, held in enumerate(self.layers[:depth]):
             layer, cache = held(), context.cache[index]
             first, second, following = self.norms[2 * index : 2 * index + 3]
-            q = ops.rotary_qkv(stream, layer.qkv.at(step), self.angles, cache, context.place)
+            q = ops.rotary_qkv(stream, layer.qkv.at(moment), self.angles, cache, context.place)
             mixed = ops.attend(q, cache[:, :, :1], cache[:, :, 1:], context.seen, context.lead)
-            stream = ops.add_linear(stream.values, mixed, layer.out, second.scale[step], _gate(first, step))
-            hidden = ops.gated_linear(stream, layer.gate_up.at(step))
             stream = ops.add_linear(
-                stream.values, hidden, layer.down, following.scale[step], _gate(second, step)
+                stream.values, mixed, layer.out, second.scale[moment], _gate(first, moment)
+            )
+            hidden = ops.gated_linear(stream, layer.gate_up.at(moment))
+            stream = ops.add_linear(
+                stream.values, hidden, layer.down, following.scale[moment], _gate(second, moment)
             )
         return stream
 
@@ -125,5 +128,5 @@ class Gemma:
         )
 
 
-def _gate(norm: Norm, step: int) -> Tensor | None:
-    return None if norm.gate is None else norm.gate[step]
+def _gate(norm: Norm, moment: Moment) -> Tensor | None:
+    return None if norm.gate is None else norm.gate[moment]

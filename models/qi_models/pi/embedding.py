@@ -12,6 +12,7 @@ from torch import Tensor
 from qi_kernels.ops import Stream
 from qi_models.layers.gemma import GemmaSizes, adaptive_norms, plain_norms
 from qi_models.pi.tensors import EXPERT
+from qi_models.sampler import Moment
 from qi_models.weights import Loader
 
 
@@ -34,8 +35,10 @@ class Pi05Embedding:
         )
         self.actions = self.ops.pack(*load.affine("action_in_proj"))
 
-    def __call__(self, actions: Tensor, state: Tensor, step: int) -> Stream:
-        return self.ops.add_linear(None, actions.to(self.ops.dtype), self.actions, self.norms[0].scale[step])
+    def __call__(self, actions: Tensor, state: Tensor | None, moment: Moment) -> Stream:
+        return self.ops.add_linear(
+            None, actions.to(self.ops.dtype), self.actions, self.norms[0].scale[moment]
+        )
 
 
 class Pi0Embedding:
@@ -55,10 +58,10 @@ class Pi0Embedding:
         )
         self.mix_out = self.ops.pack(*load.affine("time_mlp_out"))
 
-    def __call__(self, actions: Tensor, state: Tensor, step: int) -> Stream:
-        ops, scale = self.ops, self.norms[0].scale[step]
-        hidden = ops.linear(actions.to(ops.dtype), self.mix_in.at(step), "silu")
+    def __call__(self, actions: Tensor, state: Tensor | None, moment: Moment) -> Stream:
+        ops, scale = self.ops, self.norms[0].scale[moment]
+        hidden = ops.linear(actions.to(ops.dtype), self.mix_in.at(moment), "silu")
         stream = ops.add_linear(None, hidden, self.mix_out, scale)
-        if step > 0:
+        if state is None:
             return stream
         return ops.norm(torch.cat([ops.linear(state.to(ops.dtype), self.state), stream.values], 1), scale)

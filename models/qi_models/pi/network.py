@@ -15,7 +15,7 @@ from qi_models.layers.gemma import Context, Gemma, plain_norms, rotary_angles
 from qi_models.layers.siglip import Siglip
 from qi_models.pi.embedding import Pi0Embedding, Pi05Embedding, embed_times
 from qi_models.pi.tensors import EMBEDDING, EXPERT, LANGUAGE, PROJECTOR, VISION, Sizes
-from qi_models.sampler import Euler
+from qi_models.sampler import Euler, Moment
 from qi_models.weights import Loader
 
 BRIEF_DEPTH = 3
@@ -32,20 +32,19 @@ class Variant(NamedTuple):
 class Workload:
     canvas: Canvas
     largest: Variant
-    horizon: int
-    steps: int
+    sampler: Euler
     periods: tuple[float, float]
 
 
 class PiNetwork:
     def __init__(self, load: Loader, sizes: Sizes, workload: Workload) -> None:
         ops = self.ops = load.ops
-        self.sizes, self.workload, self.sampler = sizes, workload, Euler(workload.steps)
+        self.sizes, self.workload, self.sampler = sizes, workload, workload.sampler
         self.buffers = {
             "tokens": ((1, workload.largest.tokens), torch.int32),
             "prefix_length": ((1,), torch.int32),
             "state": ((1, 1, sizes.state_width), torch.float32),
-            "noise": ((1, workload.horizon, sizes.action_width), torch.float32),
+            **self.sampler.buffers,
         }
         positions = self._positions(workload.largest)
         angles = rotary_angles(positions, sizes.language.head_dim, ops.device)
@@ -72,7 +71,7 @@ class PiNetwork:
         )
         self.expert = Gemma(load / EXPERT, sizes.expert, self.embedding.norms, angles, depth)
         matrix, bias = load.affine("action_out_proj")
-        self.head = load.after_norm(self.expert.norms[-1].shift, matrix, bias.expand(workload.steps, -1))
+        self.head = load.after_norm(self.expert.norms[-1].shift, matrix, bias.expand(len(times), -1))
 
     def stages(self, inputs: Mapping[str, Tensor], variant: Variant, brief: bool = False) -> dict[str, Stage]:
         depth = BRIEF_DEPTH if brief else None
@@ -93,21 +92,21 @@ class PiNetwork:
             self.ops.rotary_qkv(stream, self.last_keys, self.language.angles, cache[-1], self.origin)
             return cache
 
-        def velocity(actions: Tensor, step: int) -> Tensor:
+        def velocity(actions: Tensor, step: int, moment: Moment) -> Tensor:
             # pi0's state token joins the first step only. It never sees the actions, so its keys stay valid.
-            stream = self.embedding(actions, inputs["state"], step)
+            stream = self.embedding(actions, None if step else inputs["state"], moment)
             end = self.embedding.state_tokens + actions.shape[1]
             lead = stream.values.shape[1] - actions.shape[1]
             place = Span(length, self.embedding.state_tokens - lead)
             context = Context(
-                self.cache[:, :, : self._positions(variant)], place, Span(length, end), lead, step
+                self.cache[:, :, : self._positions(variant)], place, Span(length, end), lead, moment
             )
-            return self.ops.linear(self.expert(stream, context), self.head.at(step))[:, lead:]
+            return self.ops.linear(self.expert(stream, context), self.head.at(moment))[:, lead:]
 
         def action(_: Tensor) -> Tensor:
-            return (Euler(1) if brief else self.sampler).sample(velocity, inputs["noise"])
+            return self.sampler.sample(velocity, inputs, 1 if brief else None)
 
         return {"vision": vision, "language": language, "action": action}
 
     def _positions(self, variant: Variant) -> int:
-        return variant.views * self.sizes.vision.patches + variant.tokens + 1 + self.workload.horizon
+        return variant.views * self.sizes.vision.patches + variant.tokens + 1 + self.sampler.shape[0]

@@ -15,6 +15,7 @@ from qi_models.pi.network import Variant, Workload
 from qi_models.pi.prompt import PromptFormat
 from qi_models.pi.tensors import Sizes
 from qi_models.resize import letterbox, pillow_bilinear, torch_bilinear
+from qi_models.sampler import Arrays, Euler, Prefix
 from qi_models.tokenizer import Tokenizer
 
 TOKEN_BUCKETS = (16, 32, 48, 64, 96, 128, 160)
@@ -36,6 +37,11 @@ class PiProcessor:
     joints: Joints = field(default_factory=Joints)
     steps: int = 10
     periods: tuple[float, float] = (0.004, 4.0)
+    trained_delay: int = 0
+
+    @cached_property
+    def sampler(self) -> Euler:
+        return Euler(self.steps, self.signature.noise_shape, clamps=self.trained_delay > 0)
 
     @cached_property
     def token_buckets(self) -> tuple[int, ...]:
@@ -43,7 +49,7 @@ class PiProcessor:
 
     def workload(self) -> Workload:
         largest = Variant(len(self.signature.cameras), self.max_tokens)
-        return Workload(self.canvas, largest, self.signature.noise_shape[0], self.steps, self.periods)
+        return Workload(self.canvas, largest, self.sampler, self.periods)
 
     def samples(self, observation: Observation) -> list[Call]:
         call, presences = self.encode(observation), [camera.presence for camera in self.signature.cameras]
@@ -84,15 +90,26 @@ class PiProcessor:
             "prefix_length": np.array([len(frames) * self.canvas.patches + len(ids)]),
             "state": state[: self.sizes.state_width],  # Only pi0.5 may have more, and it reads the prompt's.
             "noise": observation.noise,
+            **self.sampler.unguided,
         }
         bucket = next(size for size in self.token_buckets if size >= len(ids))
         return Call(Variant(len(frames), bucket), arrays, frames)
 
+    def encode_prefix(self, prefix: Prefix, observation: Observation) -> Arrays:
+        """Undoes `decode` under the new state, which re-anchors relative actions."""
+        actions = self.joints.from_robot(prefix.actions) - self._anchor(observation.state)
+        return self.sampler.continuing(prefix._replace(actions=self.action_normalizer.normalize(actions)))
+
     def decode(self, output: Floats, observation: Observation) -> Floats:
-        actions = self.action_normalizer.restore(output[:, : self.signature.action_dim]).astype(np.float64)
-        if self.relative:
-            actions[:, self.relative] += self.joints.to_model(observation.state)[list(self.relative)]
-        return self.joints.to_robot(actions)
+        actions = self.action_normalizer.restore(output[:, : self.signature.action_dim])
+        return self.joints.to_robot(actions + self._anchor(observation.state))
+
+    def _anchor(self, state: Floats) -> Floats:
+        """What each action is an offset from."""
+        anchor = np.zeros(self.signature.action_dim)
+        if relative := list(self.relative):
+            anchor[relative] = self.joints.to_model(state)[relative]
+        return anchor
 
     def _normalize(self, state: Floats) -> Floats:
         return self.state_normalizer.normalize(self.joints.to_model(state))
