@@ -29,6 +29,7 @@ TEMPERATURE = Quantity("qi_temperature_celsius", "sensor", "Temperature.")
 POWER = Quantity("qi_power_watts", "rail", "Power drawn.")
 CLOCK = Quantity("qi_clock_hertz", "clock", "Clock rate.")
 MAX_CLOCK = Quantity("qi_max_clock_hertz", "clock", "The highest rate that the clock may take.")
+MEMORY = Quantity("qi_gpu_used_bytes", "device", "GPU memory in use, by all programs.")
 THROTTLED = Quantity("qi_throttled", "reason", "1 while clocks are held down.")
 OVERCURRENT = Quantity("qi_overcurrent_events", "alarm", "Over-current throttling.", CounterMetricFamily)
 
@@ -88,6 +89,7 @@ def nvml_sensors(gpu: object) -> Iterator[Sensor]:
 
     yield TEMPERATURE, "gpu", lambda: pynvml.nvmlDeviceGetTemperature(gpu, pynvml.NVML_TEMPERATURE_GPU)
     yield POWER, "gpu", lambda: pynvml.nvmlDeviceGetPowerUsage(gpu) / 1e3
+    yield MEMORY, "gpu", lambda: pynvml.nvmlDeviceGetMemoryInfo(gpu).used
     for name, clock in NVML_CLOCKS.items():
         yield CLOCK, name, partial(hertz, pynvml.nvmlDeviceGetClockInfo, clock)
         yield MAX_CLOCK, name, partial(hertz, pynvml.nvmlDeviceGetMaxClockInfo, clock)
