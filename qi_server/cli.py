@@ -1,17 +1,28 @@
 """The `qi` command. What needs torch is imported inside each command, so that `--help` is quick."""
 
 import json
-import logging
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated
 
 import typer
-from typer import Argument, Option
+from typer import Option
 
-from qi_models.errors import LoadError
+from qi_server.options import (
+    AsJson,
+    BaseModel,
+    Config,
+    Device,
+    Kernels,
+    LeRobotVersion,
+    Model,
+    Precision,
+    Preset,
+    Statistics,
+    Steps,
+    Tokenizer,
+    command,
+)
 
 app = typer.Typer(
     help="A real-time policy server for robots.",
@@ -20,38 +31,6 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 
-Model = Annotated[str, Argument(help="A checkpoint folder, a hub id, random:FAMILY or random:FAMILY-tiny.")]
-Config = Annotated[Path | None, Option(help="A TOML file of settings.")]
-Preset = Annotated[
-    str | None, Option(help="A robot (libero, droid, aloha, unitree_g1) or an openpi config's name.")
-]
-Tokenizer = Annotated[
-    Path | None, Option(help="A SentencePiece model, a tokenizer.json, or a folder with one.")
-]
-Device = Annotated[str | None, Option(help="auto (the default), cpu or cuda.")]
-Precision = Annotated[
-    str | None, Option(help="fp32, bf16 or fp16. The default is bf16 on a GPU, fp32 on a CPU.")
-]
-Steps = Annotated[
-    int | None, Option(help="Denoising steps. Any but the checkpoint's own changes the actions.")
-]
-LeRobotVersion = Annotated[
-    str | None, Option(help="0.4 or 0.5: which trained a checkpoint whose files do not tell.")
-]
-Kernels = Annotated[str | None, Option(help="auto (the default), or portable for those that Orin runs.")]
-AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
-
-
-@contextmanager
-def _command() -> Iterator[None]:
-    logging.basicConfig(format="%(levelname)s %(message)s")
-    logging.getLogger("qi_server").setLevel(logging.INFO)
-    try:
-        yield
-    except LoadError as error:
-        typer.echo(f"qi: {error}", err=True)
-        raise typer.Exit(1) from None
-
 
 @app.command()
 def serve(
@@ -59,6 +38,9 @@ def serve(
     config: Config = None,
     host: Annotated[str | None, Option(help="The address to bind. The default is 127.0.0.1.")] = None,
     port: Annotated[int | None, Option(help="The default is 8000; 0 takes a free one.")] = None,
+    allow_unauthenticated: Annotated[
+        bool | None, Option("--allow-unauthenticated", help="Serve beyond loopback without QI_API_KEY.")
+    ] = None,
     preset: Preset = None,
     tokenizer: Tokenizer = None,
     device: Device = None,
@@ -69,19 +51,22 @@ def serve(
         Option("--optional-camera", help="A camera that observations may leave out. Repeatable."),
     ] = None,
     lerobot_version: LeRobotVersion = None,
+    statistics: Statistics = None,
+    base_model: BaseModel = None,
     kernels: Kernels = None,
+    self_check: Annotated[
+        bool | None,
+        Option("--self-check/--no-self-check", help="Check the actions at start-up. On by default."),
+    ] = None,
+    record: Annotated[Path | None, Option(help="A folder in which to keep the latest calls.")] = None,
 ) -> None:
     """Serve a model over WebSocket."""
     flags = dict(locals())
+    from qi_server.daemon import run_daemon
     from qi_server.settings import read_settings
 
-    with _command():
-        settings = read_settings(config, flags)
-        from qi_server.policy import Policy
-        from qi_server.server import bind, serve_forever
-
-        with bind(settings) as bound:
-            serve_forever(Policy(model, settings), settings, bound)
+    with command():
+        run_daemon(model, read_settings(config, flags))
 
 
 @app.command()
@@ -95,6 +80,8 @@ def bench(
     precision: Precision = None,
     steps: Steps = None,
     lerobot_version: LeRobotVersion = None,
+    statistics: Statistics = None,
+    base_model: BaseModel = None,
     kernels: Kernels = None,
     sms: Annotated[
         int | None, Option(help="Use only this many of the GPU's SMs, as a stand-in for a Jetson.")
@@ -113,7 +100,7 @@ def bench(
     size = re.fullmatch(r"(\d{1,4})x(\d{1,4})", frame or "")
     if frame and not size:
         raise typer.BadParameter("write it as WIDTHxHEIGHT", param_hint="--frame")
-    with _command():
+    with command():
         result = run_bench(
             model, read_settings(config, flags), shape, calls, (int(size[2]), int(size[1])) if size else None
         )
@@ -142,5 +129,5 @@ def demo() -> None:
     """Serve a small model, drive it with a client, and print what happened."""
     from qi_server.demo import run_demo
 
-    with _command():
+    with command():
         run_demo()

@@ -9,16 +9,9 @@ import PIL.Image
 from qi_kernels.frames import MAX_FRAME_BYTES
 from qi_models.errors import RequestError
 from qi_models.interface import Image
+from qi_server.fields import describe
 
 MIN_SIDE, MAX_SIDE, MAX_ASPECT = 8, 4096, 16
-
-
-def describe(value: Any) -> str:
-    if isinstance(value, np.ndarray):
-        return f"{value.dtype} of shape {list(value.shape)}"
-    if isinstance(value, int | float | np.number):
-        return str(value)
-    return type(value).__name__
 
 
 def read_image(key: str, value: Any) -> Image:

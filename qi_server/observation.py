@@ -7,13 +7,13 @@ import numpy as np
 
 from qi_models.errors import RequestError
 from qi_models.interface import Floats, Image, Observation, Signature
-from qi_server.images import describe, read_image
+from qi_server.fields import describe, read_count, read_numbers
+from qi_server.images import read_image
 from qi_server.robots import find_layout
+from qi_server.wire import PROMPT_KEYS
 
-PROMPT_KEYS = ("prompt", "task")
 MAX_PROMPT_CHARACTERS = 4096
 MAX_KEY_CHARACTERS = 256
-FLOAT32_MAX = float(np.finfo(np.float32).max)
 
 
 class ObservationReader:
@@ -39,13 +39,16 @@ class ObservationReader:
             names[0]: {"shape": [size], "dtype": "float32", "optional": False} for names, size in state
         }
 
-    def read(self, message: Any) -> Observation:
+    def read(self, message: Any, noise: np.random.Generator | None = None) -> Observation:
         if not isinstance(message, Mapping):
             raise RequestError(f"the observation: got {describe(message)}, expected a map", "malformed")
         fields = _flatten(message)
-        parts = [_numbers(*_require(fields, names), (size,)) for names, size in self.layout.state.items()]
+        parts = [read_numbers(*_require(fields, names), (size,)) for names, size in self.layout.state.items()]
         return Observation(
-            self._images(fields), np.concatenate(parts), self._prompt(fields), self._draw_noise(fields)
+            self._images(fields),
+            np.concatenate(parts),
+            self._prompt(fields),
+            self._draw_noise(fields, noise or self._noise),
         )
 
     def _images(self, fields: dict[str, Any]) -> list[Image | None]:
@@ -79,15 +82,13 @@ class ObservationReader:
             raise RequestError("prompt and task: both came, and they differ")
         return texts.pop() if texts else _require(fields, PROMPT_KEYS)[1]
 
-    def _draw_noise(self, fields: dict[str, Any]) -> Floats:
-        if "noise" not in fields and "seed" not in fields:
-            return self._noise.standard_normal(self.signature.noise_shape, np.float32)
-        key, value = _require(fields, ("noise", "seed"))
-        if key == "noise":
-            return _numbers(key, value, self.signature.noise_shape)
-        if isinstance(value, bool) or not isinstance(value, int | np.integer) or value < 0:
-            raise RequestError(f"seed: got {describe(value)}, expected a whole number, 0 or more")
-        return np.random.default_rng(value).standard_normal(self.signature.noise_shape, np.float32)
+    def _draw_noise(self, fields: dict[str, Any], source: np.random.Generator) -> Floats:
+        if "noise" in fields or "seed" in fields:
+            key, value = _require(fields, ("noise", "seed"))
+            if key == "noise":
+                return read_numbers(key, value, self.signature.noise_shape)
+            source = np.random.default_rng(read_count(key, value))
+        return source.standard_normal(self.signature.noise_shape, np.float32)
 
 
 def _flatten(message: Mapping[Any, Any]) -> dict[str, Any]:
@@ -122,29 +123,6 @@ def _require(fields: dict[str, Any], names: tuple[str, ...]) -> tuple[str, Any]:
     if len(present) > 1:
         raise RequestError(f"{' and '.join(present)}: both came, expected one")
     return present[0], fields[present[0]]
-
-
-def _numbers(key: str, value: Any, shape: tuple[int, ...]) -> Floats:
-    # numpy would widen every number in a list to the length of a text among them.
-    if isinstance(value, list | tuple) and not _holds_numbers(value, len(shape)):
-        raise RequestError(f"{key}: got a list of something else, expected numbers of shape {list(shape)}")
-    try:
-        array = np.atleast_1d(value)
-    except ValueError:
-        raise RequestError(f"{key}: got a ragged list, expected numbers of shape {list(shape)}") from None
-    if array.dtype.kind not in "fiu" or array.shape != shape:
-        came = array if isinstance(value, list | tuple) else value
-        raise RequestError(f"{key}: got {describe(came)}, expected numbers of shape {list(shape)}")
-    array = array.astype(np.float64)
-    if not (np.abs(array) <= FLOAT32_MAX).all():
-        raise RequestError(f"{key}: got NaN or infinity, expected finite numbers")
-    return array
-
-
-def _holds_numbers(value: Any, depth: int) -> bool:
-    if isinstance(value, list | tuple):
-        return depth > 0 and all(_holds_numbers(item, depth - 1) for item in value)
-    return np.asarray(value).dtype.kind in "fiu"
 
 
 def _text(key: str, value: Any) -> str:

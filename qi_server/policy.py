@@ -2,56 +2,93 @@
 
 import logging
 import threading
-from collections.abc import Callable, Mapping
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from functools import partial
 from importlib.metadata import version
 from os import PathLike
+from queue import LifoQueue
 from time import perf_counter
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
 
 from qi_models.errors import LoadError, RequestError
 from qi_models.files import first_line, validate
-from qi_models.interface import Model, Options
+from qi_models.interface import Floats, Model, Observation, Options, Variant
 from qi_models.registry import open_model
 from qi_server.backend import Backend
 from qi_server.engine import Engine
+from qi_server.limits import Limits
+from qi_server.motion import MotionReader
 from qi_server.observation import ObservationReader
 from qi_server.progress import Report, show_progress
 from qi_server.samples import sample_observation
 from qi_server.settings import PolicySettings
+from qi_server.staging import Slot
 
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 OLDEST_TORCH = (2, 10)
+SLOTS = 2
+"""One call runs while the next is prepared."""
+
+
+class Request(NamedTuple):
+    message: Mapping[str, Any]
+    observation: Observation
+    variant: Variant
+    slot: Slot
+    seconds: float
+
+
+class Chunk(NamedTuple):
+    actions: Floats
+    guided: bool
+    limited: Counter[str]
+    launched: float
+    preprocess: float
+    gpu: float
+    postprocess: float
+
+    def reply(self) -> dict[str, Any]:
+        stages = {"preprocess_ms": self.preprocess, "infer_ms": self.gpu, "postprocess_ms": self.postprocess}
+        return {"actions": self.actions, "policy_timing": {name: 1e3 * took for name, took in stages.items()}}
+
+    def timing(self, received: float, decoded: float) -> dict[str, float]:
+        """Seconds in each stage, from the message's arrival until now."""
+        return {
+            "decode": decoded - received,
+            "queue": self.launched - decoded - self.preprocess,
+            "preprocess": self.preprocess,
+            "gpu": self.gpu,
+            "postprocess": self.postprocess,
+            "total": perf_counter() - received,
+        }
 
 
 class Policy:
-    def __init__(self, name: str, settings: PolicySettings) -> None:
+    def __init__(self, name: str, settings: PolicySettings, on_progress: Report | None = None) -> None:
         if tuple(map(int, torch.__version__.split(".")[:2])) < OLDEST_TORCH:
             raise LoadError(f"torch {torch.__version__} is too old; Qi needs 2.10 or newer")
         self.backend = Backend.choose(settings)
-        options = Options(
-            settings.preset,
-            settings.tokenizer,
-            settings.steps,
-            settings.optional_cameras,
-            settings.lerobot_version,
-        )
-        self.model = open_model(name, options)
+        self.model = open_model(name, Options.among(settings))
         self.reader = ObservationReader(self.model.processor.signature)
+        self.motions = MotionReader(self.model, settings)
+        self.limits = Limits(settings, self.model.processor.signature, self.reader.layout.limits)
         self.metadata = self._describe(self.model)
+        self._slots: LifoQueue[Slot] = LifoQueue()
         self._lock = threading.Lock()
         self._thread = None if self.backend.gpu else ThreadPoolExecutor(1, "qi-cpu")
         self.backend.require_room(self.model.parameters)
         if self.model.random:
             log.warning("%s has random weights: its actions mean nothing, and must not move a robot", name)
         try:
-            with self.backend.active(), show_progress() as report:
+            with self.backend.active(), show_progress(on_progress) as report:
                 self._start(settings, report)
         except torch.OutOfMemoryError as error:
             raise LoadError(f"too little memory: {first_line(error)}") from error
@@ -65,26 +102,49 @@ class Policy:
 
     def infer(self, observation: Mapping[str, Any]) -> dict[str, Any]:
         """Returns `actions` and `policy_timing`, or raises `RequestError`. Threads take turns."""
-        with self._lock, np.errstate(all="ignore"):
+        with self.prepare(observation) as request:
+            return self.run(request).reply()
+
+    @contextmanager
+    def prepare(
+        self, message: Mapping[str, Any], noise: np.random.Generator | None = None
+    ) -> Iterator[Request]:
+        """All that can be done while another call runs. The request holds a slot until the block ends."""
+        slot = self._slots.get()
+        try:
+            with np.errstate(all="ignore"):
+                started = perf_counter()
+                observation = self.reader.read(message, noise)
+                call = self.model.processor.encode(observation)
+                slot.write(call)
+                yield Request(message, observation, call.variant, slot, perf_counter() - started)
+        finally:
+            self._slots.put(slot)
+
+    def run(self, request: Request, history: Mapping[str, Any] | None = None) -> Chunk:
+        """`history` holds what the caller knows of the motion under way, as fields of an observation."""
+        processor, observation = self.model.processor, request.observation
+        with self._lock:
             started = perf_counter()
-            checked = self.reader.read(observation)
-            call = self.model.processor.encode(checked)
-            with self.backend.active():
-                self.engine.upload(call)
-                uploaded = perf_counter()
-                output = self._compute(self.engine.run, call.variant)
+            motion = self.motions.read({**request.message, **history} if history else request.message)
+            if motion.prefix:
+                request.slot.write_arrays(processor.encode_prefix(motion.prefix, observation))
+            launched = perf_counter()
+            output = self._compute(self._run_network, request)
             computed = perf_counter()
-            actions = self.model.processor.decode(output, checked)
-            # The raw output is checked too, because clipping a gripper would hide an infinity.
-            if not (np.isfinite(output).all() and np.isfinite(actions).all()):
-                hint = "; fp16 may have overflowed, so try bf16" if self.backend.precision == "fp16" else ""
-                raise RequestError(f"actions: the model gave NaN or infinity{hint}", "invalid_output")
-        timing = {
-            "preprocess_ms": 1e3 * (uploaded - started),
-            "infer_ms": 1e3 * (computed - uploaded),
-            "postprocess_ms": 1e3 * (perf_counter() - computed),
-        }
-        return {"actions": actions, "policy_timing": timing}
+        actions = processor.decode(output, observation)
+        # The raw output is checked too, because clipping a gripper would hide an infinity.
+        if not (np.isfinite(output).all() and np.isfinite(actions).all()):
+            hint = "; fp16 may have overflowed, so try bf16" if self.backend.precision == "fp16" else ""
+            raise RequestError(f"actions: the model gave NaN or infinity{hint}", "invalid_output")
+        actions, limited = self.limits.apply(actions, observation.state, motion)
+        seconds = (request.seconds + launched - started, computed - launched, perf_counter() - computed)
+        return Chunk(actions, bool(motion.prefix), limited, launched, *seconds)
+
+    def _run_network(self, request: Request) -> Floats:
+        with self.backend.active():
+            self.engine.load(request.slot)
+            return self.engine.run(request.variant)
 
     def _compute(self, work: Callable[..., T], *arguments: Any) -> T:
         """On a CPU, torch is only ever called from one thread.
@@ -97,26 +157,37 @@ class Policy:
     def _start(self, settings: PolicySettings, report: Report) -> None:
         on_read = partial(report, "Loading weights")
         network = self._compute(partial(self.model.build, self.backend.ops, on_read=on_read))
-        self.engine = Engine(network, self.backend, len(self.model.processor.signature.cameras))
+        self.engine = Engine(network, self.backend, len(self.model.processor.signature.cameras), SLOTS)
+        for slot in self.engine.slots:
+            self._slots.put(slot)
         sample = sample_observation(self.metadata["inputs"], seed=0, prompt="wait")
+        self.sample = sample | {"last_action": self.limits.allowed_action}
         if self.backend.gpu:
             samples = self.model.processor.samples(self.reader.read(sample))
             self.engine.tune(samples, settings.cache_dir, settings.tuning_seconds, report)
             self.engine.capture(samples, report)
         report("Warming up", 0, 1)
-        self.infer(sample)
+        with self.prepare(self.sample) as first, self.prepare(self.sample) as second:
+            second.slot.send_ahead()
+            self.warm_up_seconds = max(self.run(request).gpu for request in (first, second))
 
     def _describe(self, model: Model) -> dict[str, Any]:
         signature = model.processor.signature
-        return self.reader.layout.metadata | {
-            "inputs": self.reader.inputs(),
-            "horizon": signature.noise_shape[0],
-            "action_dim": signature.action_dim,
-            "noise_shape": list(signature.noise_shape),
-            "family": model.family,
-            "precision": self.backend.precision,
-            "steps": model.steps,
-            "device": self.backend.gpu.name if self.backend.gpu else "cpu",
-            "random_weights": model.random,
-            "qi_version": version("qi-server"),
-        }
+        return (
+            self.reader.layout.metadata
+            | self.limits.metadata
+            | {
+                "inputs": self.reader.inputs(),
+                "horizon": signature.noise_shape[0],
+                "action_dim": signature.action_dim,
+                "noise_shape": list(signature.noise_shape),
+                "chunking": "clamping" if self.motions.clamps else "guidance",
+                "max_delay": self.motions.max_delay,
+                "family": model.family,
+                "precision": self.backend.precision,
+                "steps": model.steps,
+                "device": self.backend.gpu.name if self.backend.gpu else "cpu",
+                "random_weights": model.random,
+                "qi_version": version("qi-server"),
+            }
+        )

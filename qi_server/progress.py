@@ -15,7 +15,7 @@ Report = Callable[[str, int, int], None]
 
 
 @contextmanager
-def show_progress() -> Iterator[Report]:
+def show_progress(also: Report | None = None) -> Iterator[Report]:
     console = Console(stderr=True)
     columns = (SpinnerColumn(), "{task.description}", BarColumn(), TimeElapsedColumn())
     with Progress(
@@ -26,6 +26,8 @@ def show_progress() -> Iterator[Report]:
         def report(stage: str, done: int, total: int) -> None:
             if not bar.tasks:
                 raise CancelledError  # After Ctrl-C, this ends work that runs in another thread.
+            if also:
+                also(stage, done, total)
             is_new = stage != bar.tasks[0].description
             if is_new and not console.is_terminal:
                 log.info("%s", stage)

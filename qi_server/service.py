@@ -1,66 +1,89 @@
-"""What stands behind every transport: the queue to the policy's thread, the key check, readiness and metrics."""
+"""What stands behind every transport: the scheduler, health and metrics. It lives on the event loop."""
 
 import asyncio
-import hmac
 import logging
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Mapping
 from time import perf_counter
 from typing import Any
 
 import torch
 
-from qi_models.errors import RequestError
+from qi_server import realtime
+from qi_server.health import Health
 from qi_server.metrics import Metrics
-from qi_server.policy import Policy
+from qi_server.policy import Chunk, Policy
+from qi_server.scheduler import Job, Outcome, Refusal, Scheduler, Session
 from qi_server.settings import ServerSettings
 
 log = logging.getLogger(__name__)
 
-
-class InferenceFailed(Exception):
-    """The fault is the server's, not the request's."""
+WATCH_SECONDS = 1.0
+LAUNCH_SECONDS = 0.002
+"""By then a call has reached the GPU, and Python has nothing to do until it ends."""
+MIN_STALL_SECONDS, STALL_FACTOR = 5, 20
 
 
 class Service:
     def __init__(self, policy: Policy, settings: ServerSettings) -> None:
         self.policy, self.settings = policy, settings
+        self.health = Health(
+            settings.stall_seconds or max(MIN_STALL_SECONDS, STALL_FACTOR * policy.warm_up_seconds)
+        )
         self.metrics = Metrics(
             policy.metadata, torch.cuda.memory_reserved if policy.backend.gpu else lambda: 0
         )
-        self.ready = True
-        self._worker = ThreadPoolExecutor(1, "qi-engine")
+        self.metrics.ready.set_function(self.is_ready)
+        self.scheduler = Scheduler(policy, self.health)
+        self._loop, self._last_job = asyncio.get_running_loop(), 0.0
 
-    def admits(self, authorizations: list[str]) -> bool:
-        if not self.settings.api_key:
-            return True
-        key = self.settings.api_key.get_secret_value()
-        accepted = [f"{scheme} {key}".encode() for scheme in ("Api-Key", "Bearer")]
-        given = [value.encode(errors="surrogateescape") for value in authorizations]
-        if any(hmac.compare_digest(value, expected) for value in given for expected in accepted):
-            return True
-        self.metrics.errors["unauthorized"].inc()
-        return False
+    def is_ready(self) -> bool:
+        return not self.health.problem()
 
-    async def infer(self, observation: Any) -> tuple[dict[str, Any], float]:
-        """The reply, and the seconds that the request waited for its turn."""
-        submitted = perf_counter()
+    def submit(
+        self, session: Session, observation: Any, finish: Callable[[Outcome], object], **options: Any
+    ) -> None:
+        """`finish` is called on the event loop. The options are those of `Job`."""
+        self._last_job = perf_counter()
+        if realtime.garbage_is_due():
+            self._loop.call_later(LAUNCH_SECONDS, realtime.collect_garbage)
+        job = Job(
+            session, observation, lambda outcome: self._loop.call_soon_threadsafe(finish, outcome), **options
+        )
+        self.scheduler.submit(job)
 
-        def work() -> tuple[dict[str, Any], float]:
-            waited = perf_counter() - submitted
-            return self.policy.infer(observation), waited
+    async def ask(self, session: Session, observation: Mapping[str, Any]) -> Outcome:
+        answer: asyncio.Future[Outcome] = self._loop.create_future()
+        self.submit(
+            session, observation, lambda outcome: None if answer.done() else answer.set_result(outcome)
+        )
+        return await answer
 
-        try:
-            result = await asyncio.get_running_loop().run_in_executor(self._worker, work)
-        except RequestError:
-            raise
-        except Exception as error:
-            log.exception("Inference failed")
-            self.ready = False
-            raise InferenceFailed(
-                f"the server failed with {type(error).__name__}; its log has the details"
-            ) from error
-        self.ready = True
-        return result
+    def count(self, chunk: Chunk, timing: Mapping[str, float], age: float = 0) -> None:
+        """`timing` is `Chunk.timing`'s, once the chunk is sent. `age` is the observation's, on arrival."""
+        self.metrics.observe(**timing)
+        self.metrics.observation_age.observe(age + timing["total"])
+        if chunk.guided:
+            self.metrics.guided.inc()
+        for kind, values in chunk.limited.items():
+            self.metrics.limited[kind].inc(values)
 
-    def close(self) -> None:
-        self._worker.shutdown(cancel_futures=True)
+    async def watch(self) -> None:
+        """Until cancelled: logs changes of health, rechecks a doubted engine, and tidies up while idle."""
+        problem: str | None = None
+        recheck: asyncio.Task[None] | None = None
+        while True:
+            await asyncio.sleep(WATCH_SECONDS)
+            was, problem = problem, self.health.problem()
+            if problem and not was:
+                log.error("Not ready: %s", problem)
+            elif was and not problem:
+                log.info("Ready again")
+            if self.health.in_doubt and (not recheck or recheck.done()):
+                recheck = asyncio.create_task(self._recheck())
+            if perf_counter() - self._last_job > WATCH_SECONDS:
+                realtime.collect_garbage()
+
+    async def _recheck(self) -> None:
+        outcome = await self.ask(Session(), self.policy.sample)
+        if isinstance(outcome, Refusal):
+            self.health.failed(RuntimeError(f"on the observation of the warm-up: {outcome.message}"))

@@ -7,7 +7,17 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import tomlkit
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, NonNegativeFloat, PositiveInt, SecretStr
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    ConfigDict,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    SecretStr,
+)
 from pydantic_settings import BaseSettings, EnvSettingsSource, SettingsError
 from tomlkit.exceptions import TOMLKitError
 
@@ -27,6 +37,7 @@ def _fits_a_header(key: SecretStr) -> SecretStr:
     return key
 
 
+Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 UserPath = Annotated[Path, AfterValidator(lambda path: path.expanduser())]
 
 
@@ -42,10 +53,20 @@ class PolicySettings(BaseModel):
     steps: Annotated[int, Field(ge=1, le=100)] | None = None
     optional_cameras: list[str] = []
     lerobot_version: Literal["0.4", "0.5"] | None = None
+    statistics: str | None = None
+    base_model: str | None = None
+    self_check: bool = True
     kernels: Literal["auto", "portable"] = "auto"
     sms: PositiveInt | None = None
     tuning_seconds: NonNegativeFloat = 45
     cache_dir: UserPath = Field(default_factory=_default_cache)
+    rtc_schedule: Literal["linear", "exp", "ones", "zeros"] = "linear"
+    rtc_max_guidance: Positive | None = None
+    rtc_execution_horizon: PositiveInt = 10
+    action_min: list[float] | None = None
+    action_max: list[float] | None = None
+    action_step: list[PositiveFloat] | None = None
+    step_from_state: bool = False
 
 
 class ServerSettings(BaseModel):
@@ -54,7 +75,18 @@ class ServerSettings(BaseModel):
     host: Annotated[str, Field(min_length=1)] = "127.0.0.1"
     port: Annotated[int, Field(ge=0, le=65535)] = 8000
     api_key: Annotated[SecretStr, AfterValidator(_fits_a_header)] | None = None
+    allow_unauthenticated: bool = False
+    allowed_origins: list[str] = []
+    tls_cert: UserPath | None = None
+    tls_key: UserPath | None = None
     max_message_mb: PositiveInt = 80
+    max_connections: PositiveInt = 64
+    deadline_ms: Annotated[float, Field(gt=0, le=10**9)] | None = None
+    stall_seconds: Positive | None = None
+    record: UserPath | None = None
+    record_mb: PositiveInt = 2000
+    cpus: list[NonNegativeInt] = []
+    realtime_priority: Annotated[int, Field(ge=1, le=99)] | None = None
 
 
 class Settings(PolicySettings, ServerSettings):

@@ -1,31 +1,39 @@
-"""openpi's WebSocket protocol, with the health and metrics pages on the same port."""
+"""The port: who gets a WebSocket, which protocol it speaks, and the health and metrics pages."""
 
-import socket
+from collections.abc import Sequence
 from http import HTTPStatus
-from time import perf_counter
 
 from prometheus_client import CONTENT_TYPE_LATEST
 from websockets.asyncio.server import Server, ServerConnection, serve
 from websockets.exceptions import ConnectionClosed
 from websockets.frames import CloseCode
 from websockets.http11 import Request, Response
+from websockets.typing import Subprotocol
 
-from qi_models.errors import RequestError
 from qi_server import wire
-from qi_server.service import InferenceFailed, Service
+from qi_server.access import Port, has_key
+from qi_server.asking import answer_in_turn
+from qi_server.service import Service
+from qi_server.streaming import Stream
+
+STREAMING = Subprotocol(wire.STREAMING)
 
 
 class WebSocketTransport:
     def __init__(self, service: Service) -> None:
-        self.service, self.metrics = service, service.metrics
+        self.service, self.settings, self.metrics = service, service.settings, service.metrics
+        self._max_bytes = self.settings.max_message_mb * 10**6
+        self._greeting = wire.pack(service.policy.metadata | {"max_message_bytes": self._max_bytes})
 
-    async def listen(self, bound: socket.socket) -> Server:
+    async def listen(self, port: Port) -> Server:
         return await serve(
             self._converse,
-            sock=bound,
+            sock=port.socket,
+            ssl=port.tls,
             process_request=self._answer_http,
+            select_subprotocol=_select_subprotocol,
             compression=None,
-            max_size=self.service.settings.max_message_mb * 10**6,
+            max_size=self._max_bytes,
             max_queue=2,
             # A controller may hold its interpreter for long between calls, and is no less alive for it.
             ping_timeout=None,
@@ -33,14 +41,14 @@ class WebSocketTransport:
             server_header=None,
         )
 
-    def _answer_http(self, connection: ServerConnection, request: Request) -> Response | None:
+    async def _answer_http(self, connection: ServerConnection, request: Request) -> Response | None:
         path = request.path.partition("?")[0]
-        if path == "/healthz" or (path == "/readyz" and self.service.ready):
+        if path == "/readyz" and (problem := self.service.health.problem()):
+            return connection.respond(HTTPStatus.SERVICE_UNAVAILABLE, f"{problem}\n")
+        if path in ("/healthz", "/readyz"):
             return connection.respond(HTTPStatus.OK, "OK\n")
-        if path == "/readyz":
-            return connection.respond(HTTPStatus.SERVICE_UNAVAILABLE, "The last inference failed\n")
         if path == "/metrics":
-            response = connection.respond(HTTPStatus.OK, self.metrics.render())
+            response = connection.respond(HTTPStatus.OK, await self.metrics.page())
             del response.headers["Content-Type"]
             response.headers["Content-Type"] = CONTENT_TYPE_LATEST
             return response
@@ -48,48 +56,36 @@ class WebSocketTransport:
             return connection.respond(
                 HTTPStatus.NOT_FOUND, "Qi serves WebSocket, /healthz, /readyz and /metrics\n"
             )
-        if not self.service.admits(request.headers.get_all("Authorization")):
-            return connection.respond(HTTPStatus.UNAUTHORIZED, "Send the header Authorization: Api-Key KEY\n")
-        return None
+        return self._refuse(connection, request)
+
+    def _refuse(self, connection: ServerConnection, request: Request) -> Response | None:
+        # Qi serves no page, so every page is from another origin, whatever its name resolves to.
+        if set(request.headers.get_all("Origin")) - set(self.settings.allowed_origins):
+            cause, status, text = "origin", HTTPStatus.FORBIDDEN, "This Origin is not in allowed_origins"
+        elif not has_key(request.headers.get_all("Authorization"), self.settings):
+            cause, status = "unauthorized", HTTPStatus.UNAUTHORIZED
+            text = "Send the header Authorization: Api-Key KEY"
+        elif len(connection.server.connections) >= self.settings.max_connections:
+            cause, status = "too_many_connections", HTTPStatus.SERVICE_UNAVAILABLE
+            text = f"The server has its {self.settings.max_connections} connections; see max_connections"
+        else:
+            return None
+        self.metrics.errors[cause].inc()
+        return connection.respond(status, f"{text}\n")
 
     async def _converse(self, connection: ServerConnection) -> None:
         with self.metrics.clients.track_inprogress():
             try:
-                await connection.send(wire.pack(self.service.policy.metadata))
-                previous: dict[str, float] = {}
-                async for message in connection:
-                    previous = await self._answer(connection, message, previous)
+                await connection.send(self._greeting)
+                if connection.subprotocol == STREAMING:
+                    await Stream(self.service, connection).run()
+                else:
+                    await answer_in_turn(self.service, connection)
             except ConnectionClosed as closed:
                 if closed.sent and closed.sent.code == CloseCode.MESSAGE_TOO_BIG:
                     self.metrics.requests.inc()
                     self.metrics.errors["too_large"].inc()
 
-    async def _answer(
-        self, connection: ServerConnection, message: str | bytes, previous: dict[str, float]
-    ) -> dict[str, float]:
-        """Returns the timing that the next reply reports of this one."""
-        received = perf_counter()
-        self.metrics.requests.inc()
-        try:
-            if isinstance(message, str):
-                raise RequestError("got a text frame, expected a binary one holding msgpack", "malformed")
-            observation = wire.unpack(message)
-            decoded = perf_counter()
-            reply, waited = await self.service.infer(observation)
-        except (RequestError, InferenceFailed) as error:
-            self.metrics.errors[getattr(error, "cause", "internal")].inc()
-            await connection.send(str(error))
-            return previous
-        await connection.send(
-            wire.pack(reply | {"server_timing": {"infer_ms": 1e3 * (perf_counter() - decoded), **previous}})
-        )
-        total, timing = perf_counter() - received, reply["policy_timing"]
-        self.metrics.observe(
-            decode=decoded - received,
-            queue=waited,
-            preprocess=timing["preprocess_ms"] / 1e3,
-            gpu=timing["infer_ms"] / 1e3,
-            postprocess=timing["postprocess_ms"] / 1e3,
-            total=total,
-        )
-        return {"prev_total_ms": 1e3 * total}
+
+def _select_subprotocol(_: ServerConnection, offered: Sequence[Subprotocol]) -> Subprotocol | None:
+    return STREAMING if STREAMING in offered else None

@@ -1,6 +1,7 @@
 """openpi's encoding: msgpack, with numpy arrays and scalars as tagged maps."""
 
 import re
+from collections.abc import Mapping
 from typing import Any
 
 import msgpack
@@ -8,6 +9,9 @@ import numpy as np
 
 from qi_models.errors import RequestError
 
+STREAMING = "qi.stream.v1"
+"""The WebSocket subprotocol that asks for streaming."""
+PROMPT_KEYS = ("prompt", "task")
 MAX_ITEMS = 2**16
 """In all the lists and maps of a message. A byte on the wire can cost sixty in memory."""
 MAX_CONTAINER_ITEMS = 2**12
@@ -21,6 +25,10 @@ def keep_freed_memory() -> None:
     glibc keeps freed blocks for reuse up to the size of the largest one freed so far, at most 32 MiB.
     """
     np.empty(31 * 2**20, np.uint8)
+
+
+def prompt_fields(observation: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: observation[key] for key in PROMPT_KEYS if observation.get(key) is not None}
 
 
 class Packer:
@@ -40,8 +48,10 @@ def pack(message: Any) -> bytes:
     return msgpack.packb(message, default=_encode)
 
 
-def unpack(data: bytes) -> Any:
+def unpack(data: bytes | str) -> Any:
     """Arrays come out read-only, and numpy's scalars as Python's."""
+    if isinstance(data, str):
+        raise RequestError("got a text frame, expected a binary one holding msgpack", "malformed")
     items = 0
 
     def read(container: Any) -> Any:

@@ -18,7 +18,7 @@ def test_imports_without_torch():
 
 def test_goes_on_after_a_refusal():
     with serve(api_key="key") as url, connect(url, api_key="key") as client:
-        assert client.metadata == load().metadata
+        assert client.metadata == load().metadata | {"max_message_bytes": 80 * 10**6}
         with pytest.raises(Refused, match="missing"):
             client.infer({})
         with pytest.raises(TypeError, match="cannot send object"):

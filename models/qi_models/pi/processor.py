@@ -38,6 +38,8 @@ class PiProcessor:
     steps: int = 10
     periods: tuple[float, float] = (0.004, 4.0)
     trained_delay: int = 0
+    centered: bool = True
+    """Otherwise a frame's padding goes to its top and left."""
 
     @cached_property
     def sampler(self) -> Euler:
@@ -122,4 +124,6 @@ class PiProcessor:
                 else image.astype(np.float32, copy=False)
             )
         filter = pillow_bilinear if self.canvas.quantized else torch_bilinear
-        return Frame(image, letterbox(image.shape[0], image.shape[1], self.canvas.side, filter))
+        return Frame(
+            image, letterbox(image.shape[0], image.shape[1], self.canvas.side, filter, self.centered)
+        )

@@ -1,4 +1,4 @@
-"""A client that asks and waits, as openpi's does. It needs no torch.
+"""A client that asks and waits, as openpi's does.
 
 The caller's own thread reads the socket. A reader thread, as in `websockets.sync`, would have to wake first.
 """
@@ -15,10 +15,7 @@ from websockets.protocol import State
 from websockets.uri import parse_uri
 
 from qi_server import wire
-
-
-class Refused(RuntimeError):
-    """The server answered with a reason instead of actions. The connection stays usable."""
+from qi_server.client.common import CaFile, Refused, headers, tls_context
 
 
 class Connection:
@@ -86,18 +83,18 @@ class Connection:
 
 
 @contextmanager
-def connect(url: str, api_key: str | None = None, timeout: float | None = None) -> Iterator[Connection]:
+def connect(
+    url: str, api_key: str | None = None, timeout: float | None = None, ca_file: CaFile = None
+) -> Iterator[Connection]:
     """`timeout` is the longest silence to wait out, in seconds."""
-    uri = parse_uri(url)
-    if uri.secure:
-        raise ValueError(f"{url}: Qi speaks ws://, without TLS")
+    uri, tls = parse_uri(url), tls_context(url, ca_file)
     protocol = ClientProtocol(uri)
     request = protocol.connect()
-    if api_key:
-        request.headers["Authorization"] = f"Api-Key {api_key}"
+    request.headers.update(headers(api_key))
     protocol.send_request(request)
     wire.keep_freed_memory()
-    with socket.create_connection((uri.host, uri.port), timeout) as stream:
-        stream.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
+    with socket.create_connection((uri.host, uri.port), timeout) as plain:
+        plain.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
+        stream = tls.wrap_socket(plain, server_hostname=uri.host) if tls else plain
         with closing(Connection(stream, protocol)) as connection:
             yield connection

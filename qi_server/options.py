@@ -1,0 +1,49 @@
+"""What the subcommands of `qi` share."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+from qi_models.errors import LoadError
+from qi_server.logs import start_logging
+
+Model = Annotated[str, Argument(help="A checkpoint folder, a hub id, random:FAMILY or random:FAMILY-tiny.")]
+Config = Annotated[Path | None, Option(help="A TOML file of settings.")]
+Preset = Annotated[
+    str | None, Option(help="A robot (libero, droid, aloha, unitree_g1) or an openpi config's name.")
+]
+Tokenizer = Annotated[
+    Path | None, Option(help="A SentencePiece model, a tokenizer.json, or a folder with one.")
+]
+Device = Annotated[str | None, Option(help="auto (the default), cpu or cuda.")]
+Precision = Annotated[
+    str | None, Option(help="fp32, bf16 or fp16. The default is bf16 on a GPU, fp32 on a CPU.")
+]
+Steps = Annotated[
+    int | None, Option(help="Denoising steps. Any but the checkpoint's own changes the actions.")
+]
+LeRobotVersion = Annotated[
+    str | None, Option(help="0.4 or 0.5: which trained a checkpoint whose files do not tell.")
+]
+Statistics = Annotated[str | None, Option(help="Which set of statistics, where a checkpoint has several.")]
+BaseModel = Annotated[
+    str | None,
+    Option(help="The base of a PEFT adapter, where it is not at the place that the adapter names."),
+]
+Kernels = Annotated[str | None, Option(help="auto (the default), or portable for those that Orin runs.")]
+AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
+
+
+@contextmanager
+def command() -> Iterator[None]:
+    """Starts the log, and ends a `LoadError` in one line and status 1."""
+    start_logging()
+    try:
+        yield
+    except LoadError as error:
+        typer.echo(f"qi: {error}", err=True)
+        raise typer.Exit(1) from None

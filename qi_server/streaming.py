@@ -1,0 +1,123 @@
+"""Qi's own protocol: observations come at the client's pace, and each gets one tagged answer."""
+
+import asyncio
+from collections.abc import Mapping
+from functools import partial
+from time import perf_counter
+from typing import Any, NamedTuple
+
+import numpy as np
+from websockets.asyncio.server import ServerConnection, broadcast
+
+from qi_models.errors import RequestError
+from qi_server import wire
+from qi_server.fields import describe, read_count, read_seconds
+from qi_server.scheduler import Dropped, Outcome, Refusal, Session
+from qi_server.service import Service
+
+MAX_UNREAD_BYTES = 10**6
+FIELDS = {"observe": {"id", "observation", "deadline_ms", "age_ms", "tick"}, "reset": {"seed"}}
+TIMING_NAMES = {"gpu": "infer_ms"}
+
+
+class Arrival(NamedTuple):
+    received: float
+    decoded: float
+    age: float
+
+
+class Stream:
+    def __init__(self, service: Service, connection: ServerConnection) -> None:
+        self._service, self._metrics, self._connection = service, service.metrics, connection
+        self._session = Session()
+        self._prompt: dict[str, Any] = {}
+        self._unanswered: dict[int, Arrival] = {}
+        self._last_id = -1
+
+    async def run(self) -> None:
+        try:
+            async for message in self._connection:
+                self._read(message)
+                await asyncio.sleep(0)  # Messages that have piled up must not keep the loop from others.
+        finally:
+            self._unanswered.clear()
+            self._service.scheduler.end(self._session)
+
+    def _read(self, data: str | bytes) -> None:
+        received, id = perf_counter(), None
+        try:
+            message = wire.unpack(data)
+            if not isinstance(message, dict):
+                raise RequestError(f"the message: got {describe(message)}, expected a map", "malformed")
+            fields = {key: value for key, value in message.items() if value is not None}
+            kind = fields.pop("type", None)
+            if not isinstance(kind, str) or kind not in FIELDS:
+                raise RequestError("type: expected observe or reset", "malformed")
+            if kind == "observe":
+                id = read_count("id", fields.get("id"))
+            if unknown := fields.keys() - FIELDS[kind]:
+                raise RequestError(f"{unknown.pop()!r:.80}: {kind} has no such field", "malformed")
+            if id is None:
+                self._reset(read_count("seed", fields["seed"]) if "seed" in fields else None)
+                return
+            self._observe(id, fields, received)
+        except RequestError as error:
+            self._refuse(id, Refusal.of(error))
+        self._metrics.requests.inc()
+
+    def _observe(self, id: int, fields: Mapping[str, Any], received: float) -> None:
+        if id <= self._last_id:
+            raise RequestError(f"id: got {id} after {self._last_id}, expected ids to rise")
+        self._last_id, observation = id, fields.get("observation")
+        if not isinstance(observation, dict):
+            raise RequestError(f"observation: got {describe(observation)}, expected a map", "malformed")
+        # Kept on arrival: a new task holds even if the observation that brought it is dropped.
+        self._prompt = wire.prompt_fields(observation) or self._prompt
+        options: dict[str, Any] = {}
+        if (deadline_ms := fields.get("deadline_ms", self._service.settings.deadline_ms)) is not None:
+            options["deadline"] = received + read_seconds("deadline_ms", deadline_ms)
+        if "tick" in fields:
+            options["tick"] = read_count("tick", fields["tick"])
+            read_count("inference_delay", observation.get("inference_delay"))
+            if given := [
+                key for key in ("committed_actions", "last_action") if observation.get(key) is not None
+            ]:
+                raise RequestError(f"tick and {given[0]}: both came, expected one")
+        age = read_seconds("age_ms", fields.get("age_ms", 0))
+        self._unanswered[id] = Arrival(received, perf_counter(), age)
+        self._service.submit(self._session, observation | self._prompt, partial(self._answer, id), **options)
+
+    def _reset(self, seed: int | None) -> None:
+        self._service.scheduler.end(self._session)
+        for id in list(self._unanswered):
+            self._answer(id, Dropped("reset"))
+        self._session, self._prompt = Session(np.random.default_rng(seed)), {}
+        self._send({"type": "reset"})
+
+    def _answer(self, id: int, outcome: Outcome) -> None:
+        if not (arrival := self._unanswered.pop(id, None)):
+            return
+        if isinstance(outcome, Refusal):
+            self._refuse(id, outcome)
+        elif not isinstance(outcome, Dropped):
+            seconds = outcome.timing(arrival.received, arrival.decoded)
+            timing = {TIMING_NAMES.get(stage, f"{stage}_ms"): 1e3 * took for stage, took in seconds.items()}
+            self._send({"type": "chunk", "id": id, "actions": outcome.actions, "timing": timing})
+            self._service.count(outcome, seconds, arrival.age)
+        elif outcome.reason != "stopping":
+            self._metrics.dropped[outcome.reason].inc()
+            self._send({"type": "dropped", "id": id, "reason": outcome.reason})
+
+    def _refuse(self, id: int | None, refusal: Refusal) -> None:
+        self._metrics.errors[refusal.cause].inc()
+        self._send({"type": "error", "id": id, **refusal._asdict()})
+
+    def _send(self, message: dict[str, Any]) -> None:
+        """Never waits. Were reading to pause for a slow reader, old observations would arrive as new."""
+        transport = self._connection.transport
+        if transport.is_closing():
+            return
+        broadcast([self._connection], wire.pack(message))
+        if transport.get_write_buffer_size() > MAX_UNREAD_BYTES:
+            self._metrics.errors["slow_reader"].inc()
+            transport.abort()
