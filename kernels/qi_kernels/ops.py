@@ -1,7 +1,7 @@
 """Every operation's signature, and its plain torch reference.
 
-Activations are [batch, tokens, width]. A bias, gate or scale is [width], or [batch, tokens, width] where
-each row has its own.
+Activations are [batch, tokens, width]. A bias, gate or scale is [width], or `Picked` where each row has its
+own.
 """
 
 from dataclasses import dataclass, replace
@@ -17,17 +17,31 @@ NORM_EPSILON = 1e-6
 Activation = Literal["none", "gelu", "silu"]
 
 
+class Picked(NamedTuple):
+    """Row [b, t] uses `table[rows[b, t]]`. The vectors of one operation share `rows`, an input of the call."""
+
+    table: Tensor
+    rows: Tensor
+
+
+Vector = Tensor | Picked
+
+
+def pick(table: Tensor, which: int | Tensor) -> Vector:
+    return table[which] if isinstance(which, int) else Picked(table, which)
+
+
 @dataclass(frozen=True)
 class Weight:
     """A projection, in the order that `Ops.pack` chose: (x @ matrix.T) * scales + bias."""
 
     matrix: Tensor
-    bias: Tensor | None = None
+    bias: Vector | None = None
     scales: Tensor | None = None
 
-    def at(self, step: int) -> "Weight":
-        """For a projection packed with a bias for each step."""
-        return self if self.bias is None else replace(self, bias=self.bias[step])
+    def at(self, which: int | Tensor) -> "Weight":
+        """For a projection packed with a table of biases."""
+        return replace(self, bias=pick(self.bias, which)) if isinstance(self.bias, Tensor) else self
 
 
 class Stream(NamedTuple):
@@ -63,8 +77,8 @@ class Ops:
         patches = F.unfold(images, canvas.patch, stride=canvas.patch).transpose(1, 2)
         return F.pad(patches, (0, canvas.patch_width - patches.shape[-1])).to(self.dtype).contiguous()
 
-    def norm(self, values: Tensor, scale: Tensor) -> Stream:
-        normed = F.rms_norm(values.float(), values.shape[-1:], eps=NORM_EPSILON) * scale
+    def norm(self, values: Tensor, scale: Vector) -> Stream:
+        normed = F.rms_norm(values.float(), values.shape[-1:], eps=NORM_EPSILON) * _values(scale)
         return Stream(values.to(self.dtype), normed.to(self.dtype))
 
     def linear(self, x: Tensor | Stream, weight: Weight, activation: Activation = "none") -> Tensor:
@@ -72,7 +86,7 @@ class Ops:
         if weight.scales is not None:
             y = y * weight.scales
         if weight.bias is not None:
-            y = y + weight.bias
+            y = y + _values(weight.bias)
         if activation != "none":
             y = F.silu(y) if activation == "silu" else F.gelu(y, approximate="tanh")
         return y.to(self.dtype)
@@ -83,12 +97,12 @@ class Ops:
         return F.gelu(gate, approximate="tanh") * up
 
     def add_linear(
-        self, residual: Tensor | None, x: Tensor, weight: Weight, scale: Tensor, gate: Tensor | None = None
+        self, residual: Tensor | None, x: Tensor, weight: Weight, scale: Vector, gate: Vector | None = None
     ) -> Stream:
         """residual + gate * linear(x), and its norm under `scale`."""
         y = self.linear(x, weight)
         if gate is not None:
-            y = y * gate
+            y = y * _values(gate)
         return self.norm(y if residual is None else residual + y, scale)
 
     def rotary_qkv(self, x: Stream, weight: Weight, angles: Tensor, cache: Tensor, span: Span) -> Tensor:
@@ -122,6 +136,17 @@ class Ops:
             k, v = (torch.where(mask[:, 0, -1, :, None, None], t, 0) for t in (k, v))
         q, k, v = (t.transpose(1, 2) for t in (q, k, v))
         return F.scaled_dot_product_attention(q, k, v, mask, enable_gqa=True).transpose(1, 2).flatten(2)
+
+    def flow_step(
+        self, x: Tensor, velocity: Tensor, target: Tensor, pull: Tensor, stride: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """Pull each row toward `target`, then move it along `velocity`. Returns it in fp32, and rounded."""
+        moved = x.lerp(target, pull).addcmul(stride, velocity)
+        return moved, moved.to(self.dtype)
+
+
+def _values(vector: Vector) -> Tensor:
+    return vector.table[vector.rows] if isinstance(vector, Picked) else vector
 
 
 def _float(vector: Tensor | None) -> Tensor | None:

@@ -36,8 +36,11 @@ class Tactic:
     stages: int = 3
     tail: int = 0
     blocks: int = 1
-    early: bool = True
-    warm: bool = False
+    release: str = "start"
+    flight: int = 16
+    join: int = 0
+    tiled: bool = False
+    chunk: int = 0
 
 
 def _streaming_cost(site, t, gpu):
@@ -64,21 +67,42 @@ def candidates(site: Site, gpu: Gpu, itemsize: int) -> list[Tactic]:
         hopper = gpu.capability == 90 and not gpu.portable and site.width >= 64
         if site.rows <= 64:
             found = [
-                T("portable", r, c, stages=1, early=e)
+                T("portable", r, c, stages=1)
                 for r, c in [(16, 64), (16, 32), (32, 64), (64, 64)]
                 for e in both
             ]
             fast = [
-                T("hopper", 64, c, stages=s, splits=n, early=e)
+                T("hopper", 64, c, stages=s, splits=n)
                 for c, s, n in [(64, 1, 1), (32, 1, 1), (128, 1, 1), (64, 2, 8), (64, 2, 4)]
                 for e in both
             ]
+            if gpu.sms < 64:
+                found += [
+                    T("portable", r, c, stages=2, splits=n)
+                    for r, c, n in [
+                        (16, 64, 3),
+                        (16, 32, 3),
+                        (16, 32, 6),
+                        (32, 64, 5),
+                        (64, 64, 8),
+                        (64, 32, 8),
+                    ]
+                ]
+                fast += [
+                    T("hopper", 128, 64, stages=1, warps=8),
+                    T("hopper", 64, 64, stages=2),
+                    T("hopper", 64, 32, stages=3, splits=8),
+                ]
             return (found + fast * hopper) if site.rows <= 16 else (fast * hopper + found)
         if site.width <= 128:
             return [
                 T("hopper", r, c, stages=s, warps=r // 16)
                 for r, c, s in [(64, 64, 2), (64, 128, 2), (64, 64, 4), (128, 128, 2), (128, 64, 4)]
-            ] * hopper + [T("portable", 64, 64, stages=2)]
+            ] * hopper + [
+                T("portable", 64, 64, stages=2),
+                T("portable", 128, 64, stages=2, warps=8),
+                T("portable", 128, 64, stages=3),
+            ]
         return [
             T("hopper", r, c, stages=s, splits=n, warps=r // 16)
             for r, c, s, n in [
@@ -89,19 +113,59 @@ def candidates(site: Site, gpu: Gpu, itemsize: int) -> list[Tactic]:
                 (128, 64, 2, 1),
                 (128, 64, 2, 2),
             ]
-        ] * hopper + [T("portable", 64, 32, stages=4)]
+        ] * hopper + [
+            T("portable", 64, 32, stages=4),
+            T("portable", 64, 32, stages=2),
+            T("portable", 128, 64, stages=2, warps=8),
+            T("portable", 128, 32, stages=3, warps=8),
+        ]
     if itemsize == 4:
         return [T("cublas")]
     found = []
     if site.rows <= 64:
         rows = 16 if site.rows <= 16 else 32 if site.rows <= 32 else 64
-        if not hopper or site.depth < 1024:
+        if site.depth < 1024:
             return [T("portable", 16, 32, 32)]
+        if site.width < 64 and not hopper:
+            return [T("portable", 16, 16, 256, stages=4), T("portable", 16, 32, 128, splits=4)]
+        if site.width >= 64 and (gpu.sms < 64 or not hopper):
+            splits = (1, 2) if site.kind == "residual" else (1,)
+            if hopper:
+                found += [
+                    T("streaming", rows, c, d, n, w, s, blocks=b)
+                    for c, d, w, s, b in [
+                        (64, 128, 4, 4, 2),
+                        (64, 256, 4, 4, 1),
+                        (64, 128, 4, 8, 1),
+                        (128, 128, 8, 4, 1),
+                        (64, 128, 4, 3, 3),
+                        (64, 64, 4, 4, 4),
+                    ]
+                    for n in splits
+                ]
+                found += [
+                    T("resident", rows, 64, 256, site.depth // k, stages=s) for k, s in [(1024, 4), (512, 2)]
+                ]
+                found += [T("registers", 16, 16, warps=16, stages=2)] * (site.kind == "residual")
+            found += [
+                T("portable", rows, c, d, n, stages=s)
+                for c, d, s in [
+                    (64, 128, 4),
+                    (64, 256, 4),
+                    (32, 128, 4),
+                    (32, 256, 3),
+                    (16, 256, 3),
+                    (64, 64, 5),
+                    (128, 64, 4),
+                ]
+                for n in splits
+            ]
+            return [*found, T("cublas")]
         if site.width < 64:
             return [T("resident", 16, 64, 256, stages=4)]
         if site.kind == "residual" and rows == 16:
             found += [
-                T("registers", 16, c, warps=w, stages=s, early=e)
+                T("registers", 16, c, warps=w, stages=s)
                 for c, w in [(8, 8), (8, 16), (16, 8), (16, 16), (8, 4)]
                 for s in (2, 1)
                 for e in (True, False)
@@ -122,7 +186,7 @@ def candidates(site: Site, gpu: Gpu, itemsize: int) -> list[Tactic]:
         else:
             shapes = [(64, 1024, 128, 5), (64, 1024, 256, 2), (64, 1024, 128, 3), (32, 1024, 256, 4)]
         found += [
-            T("resident", r, 64, d, site.depth // k, stages=s, early=e, warm=w)
+            T("resident", r, 64, d, site.depth // k, stages=s)
             for r, k, d, s in shapes
             for w in both
             for e in (site.kind != "rotary", site.kind == "rotary")
@@ -171,4 +235,9 @@ def candidates(site: Site, gpu: Gpu, itemsize: int) -> list[Tactic]:
         T("portable", 128, 128, 64, warps=8),
         T("portable", 64, 128, 64, stages=4),
         T("portable", 128, 256, 64, warps=8),
+        T("portable", 128, 128, 32, stages=4),
+        T("portable", 64, 256, 64, warps=4),
+        T("portable", 64, 256, 64, warps=8),
+        T("portable", 128, 128, 64, warps=4),
+        T("portable", 64, 128, 64, warps=4),
     ]

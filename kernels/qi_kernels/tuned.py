@@ -11,9 +11,9 @@ from triton import cdiv, next_power_of_2
 
 from qi_kernels.device import Gpu
 from qi_kernels.frames import Canvas
-from qi_kernels.gpu import attention, matmul, patchify
+from qi_kernels.gpu import attention, flow, matmul, patchify
 from qi_kernels.gpu.epilogue import PAIR_RUN, Buffers, Counts, Product
-from qi_kernels.ops import Activation, Ops, Span, Stream, Weight
+from qi_kernels.ops import Activation, Ops, Picked, Span, Stream, Vector, Weight
 from qi_kernels.tactics import Site, Tactic, candidates
 
 
@@ -21,11 +21,11 @@ class TunedOps(Ops):
     def __init__(self, device: torch.device, dtype: torch.dtype, gpu: Gpu) -> None:
         super().__init__(device, dtype)
         self.gpu = gpu
-        self.ahead = {}
         self.tactics: dict[Site, Tactic] = {}
         self.visited: Counter[Site] = Counter()
         self.compiled: list[Any] | None = None
         """While this is a list, kernels are compiled into it and not run."""
+        self._pass_starts = torch.empty(0)
 
     def candidates(self, site: Site) -> list[Tactic]:
         return candidates(site, self.gpu, self.dtype.itemsize)
@@ -50,10 +50,10 @@ class TunedOps(Ops):
         )
         return out
 
-    def norm(self, values: Tensor, scale: Tensor) -> Stream:
+    def norm(self, values: Tensor, scale: Vector) -> Stream:
         width = values.shape[-1]
-        buffers = Buffers(self._empty(*values.shape), scale=scale, out_values=self._floats(*values.shape))
-        product = Product("residual", width, width, per_row=scale.ndim > 1)
+        buffers = Buffers(self._empty(*values.shape), out_values=self._floats(*values.shape))
+        buffers, product = _with_vectors(buffers, scale=scale), Product("residual", width, width)
         counts = Counts(values.numel() // width, values.shape[1], 0, 0)
         return _stream(self._join(values.contiguous(), 1, buffers, counts, product))
 
@@ -66,15 +66,17 @@ class TunedOps(Ops):
         return self._project("gated", x, weight, Buffers(out)).out
 
     def add_linear(
-        self, residual: Tensor | None, x: Tensor, weight: Weight, scale: Tensor, gate: Tensor | None = None
+        self, residual: Tensor | None, x: Tensor, weight: Weight, scale: Vector, gate: Vector | None = None
     ) -> Stream:
         shape = (*x.shape[:2], len(weight.matrix))
-        buffers = Buffers(
-            self._empty(*shape), residual=residual, gate=gate, scale=scale, out_values=self._floats(*shape)
-        )
-        return _stream(self._project("residual", x, weight, buffers))
+        buffers = Buffers(self._empty(*shape), residual=residual, out_values=self._floats(*shape))
+        return _stream(self._project("residual", x, weight, _with_vectors(buffers, gate=gate, scale=scale)))
 
     def rotary_qkv(self, x: Stream, weight: Weight, angles: Tensor, cache: Tensor, span: Span) -> Tensor:
+        if span.starts is not self._pass_starts:
+            # A torch kernel waits for all before it. This pass may then read earlier ones' keys at any time.
+            self._floats(1).fill_(1)
+            self._pass_starts = span.starts
         dim = cache.shape[-1]
         out = self._empty(*x.scaled.shape[:2], len(weight.matrix) // dim - 2, dim)
         buffers = Buffers(out, angles=angles, starts=span.starts, cache=cache)
@@ -89,13 +91,25 @@ class TunedOps(Ops):
         block = max(16, 1 << dim.bit_length() - 1)
         tail = max(16, next_power_of_2(dim - block)) if dim > block else 0
         scale = math.log2(math.e) / math.sqrt(dim)
-        heads = attention.Heads(count, shared, dim, block, tail, q.stride(1), k.stride(1), scale)
+        starts, offset = seen or (None, keys)
+        masked = seen is not None or keys % tactic.columns != 0
+        heads = attention.Heads(
+            count,
+            shared,
+            dim,
+            block,
+            tail,
+            q.stride(1),
+            k.stride(1),
+            scale,
+            masked,
+            starts is self._pass_starts,
+        )
         span = tactic.columns * (cdiv(keys, tactic.columns * tactic.splits) if tactic.stages > 1 else 1)
         splits = cdiv(keys, span)
 
-        partials = self._empty(splits, batch, tokens, count * dim)
-        log_totals = self._floats(splits, batch, tokens, count) if splits > 1 else None
-        starts, offset = seen or (None, keys)
+        partials = self._empty(batch, tokens, count, splits, dim)
+        log_totals = self._floats(batch, tokens, count, splits) if splits > 1 else None
         grid = (cdiv(tokens * shared, tactic.rows), splits, batch * key_heads)
         outputs, counts = (
             (starts, partials, log_totals),
@@ -118,45 +132,52 @@ class TunedOps(Ops):
                 grid,
                 queries,
                 *described,
-                *outputs,
+                tiles.describe(partials, 1, tactic.rows // shared, shared, 1, padded),
+                starts,
+                log_totals,
                 *counts,
                 num_warps=tactic.warps,
             )
+        if tactic.join:  # LAB
+            return partials.view(-1)[: q.numel()].view(batch, tokens, -1)
         if splits == 1:
-            return partials[0]
+            return partials.flatten(2)
         out, rows = self._empty(batch, tokens, count * dim), batch * tokens * count
-        block = 256 if out.numel() < 2**15 else 1024
-        sizes = (dim, cdiv(splits, 4) * 4, block, self.gpu.dependent_launch)
+        block = 1 if rows < 256 else 2 if rows < 1024 else 8
+        sizes = (heads, splits, block, self.gpu.dependent_launch)
         self._launch(
             attention.join_splits,
-            (cdiv(out.numel(), block),),
+            (cdiv(rows, block),),
             partials,
             log_totals,
             out,
-            splits,
             rows,
             *sizes,
         )
         return out
 
+    def flow_step(
+        self, x: Tensor, velocity: Tensor, target: Tensor, pull: Tensor, stride: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        outs, width = (self._floats(*x.shape), self._empty(*x.shape)), x.shape[-1]
+        inputs = (tensor.contiguous() for tensor in (x, velocity, target, pull, stride))
+        sizes = (width, next_power_of_2(width), self.gpu.dependent_launch)
+        self._launch(flow.flow_step, (pull.numel(),), *inputs, *outs, *sizes, num_warps=1)
+        return outs
+
     def _project(
         self, kind: str, x: Tensor | Stream, weight: Weight, buffers: Buffers, offset: int = 0, **sizes: int
     ) -> Buffers:
         width, depth = weight.matrix.shape
-        batch, tokens = _inputs(x).shape[:2]
+        tokens = _inputs(x).shape[1]
         inputs = _inputs(x).reshape(-1, depth)
         squares = x.squares if isinstance(x, Stream) else None
         parts = 0 if squares is None else len(squares)
-        buffers = buffers._replace(bias=weight.bias, weight_scales=weight.scales, squares=squares)
-        vectors = {name: v for name in ("bias", "gate", "scale") if (v := getattr(buffers, name)) is not None}
-        if per_row := any(vector.ndim > 1 for vector in vectors.values()):
-            buffers = buffers._replace(
-                **{n: v.expand(batch, tokens, width).contiguous() for n, v in vectors.items()}
-            )
-        counts = Counts(len(inputs), tokens, offset, parts)
-        product = Product(
-            kind, width, depth, per_row, 32 if parts <= 32 else max(128, next_power_of_2(parts)), **sizes
+        buffers = _with_vectors(buffers, bias=weight.bias)._replace(
+            weight_scales=weight.scales, squares=squares
         )
+        counts = Counts(len(inputs), tokens, offset, parts)
+        product = Product(kind, width, depth, max(16, next_power_of_2(parts)), **sizes)
 
         tactic = self._choose(Site(kind, counts.rows, width, depth))
         if tactic.kernel == "cublas":
@@ -188,22 +209,22 @@ class TunedOps(Ops):
             self._launch(resident.in_registers, grid, x, w, *arguments, num_warps=tactic.warps)
             return buffers
         inputs = tiles.describe(x, tactic.rows, tactic.depth)
-        weights = tiles.describe(w, tactic.columns, tactic.depth)
         if tactic.kernel == "resident":
-            ahead = self.ahead.get(w.data_ptr()) if tactic.warm else None
-            if tactic.warm and ahead is None:
-                ahead = w[:0]
-            self._launch(
-                resident.in_shared,
-                grid,
-                inputs,
-                weights,
-                ahead,
-                0 if ahead is None else ahead.nbytes,
-                *arguments,
-                num_warps=tactic.warps,
+            weights = tiles.describe(
+                w.view(-1, 64) if tactic.tiled else w, tactic.columns, resident.PIECE.value
             )
+            self._launch(resident.in_shared, grid, inputs, weights, *arguments, num_warps=tactic.warps)
         else:
+            weights = tiles.describe(
+                w.view(-1, tactic.depth) if tactic.tiled else w, tactic.columns, tactic.depth
+            )
+            outs, columns = None, tactic.columns // (2 if product.kind == "gated" else 1)
+            if product.kind in ("none", "gelu", "silu", "gated") and columns >= 64:
+                out = buffers.out.flatten(0, 1)
+                outs = tuple(
+                    tiles.describe(out, min(rows, tactic.chunk), columns)
+                    for rows in (tactic.rows, tactic.tail or tactic.rows)
+                )
             tails = tiles.describe(x, tactic.tail or tactic.rows, tactic.depth)
             blocks = (min(math.prod(grid), self.gpu.sms * tactic.blocks),)
             registers = 2**16 // (tactic.blocks * 32 * (tactic.warps + 4)) // 8 * 8
@@ -213,6 +234,7 @@ class TunedOps(Ops):
                 inputs,
                 tails,
                 weights,
+                outs,
                 *arguments,
                 num_warps=tactic.warps,
                 maxnreg=min(248, registers),
@@ -254,6 +276,14 @@ class TunedOps(Ops):
 
 def _inputs(x: Tensor | Stream) -> Tensor:
     return x.scaled if isinstance(x, Stream) else x
+
+
+def _with_vectors(buffers: Buffers, **vectors: Vector | None) -> Buffers:
+    picked = {name: vector for name, vector in vectors.items() if isinstance(vector, Picked)}
+    tables = {name: vector.table for name, vector in picked.items()}
+    assert all(table.is_contiguous() for table in tables.values())
+    picks = next((vector.rows for vector in picked.values()), buffers.picks)
+    return buffers._replace(**vectors | tables, picks=picks)
 
 
 def _stream(buffers: Buffers) -> Stream:

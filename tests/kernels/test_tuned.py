@@ -8,7 +8,7 @@ import torch
 
 from qi_kernels import frames
 from qi_kernels.device import Gpu
-from qi_kernels.ops import Ops, Span
+from qi_kernels.ops import Ops, Span, pick
 from qi_kernels.tuned import TunedOps
 from qi_models.resize import letterbox, pillow_bilinear, torch_bilinear
 
@@ -99,17 +99,12 @@ def test_gated_linear(tuned, batch, tokens, width, depth):
 @sizes((1, 10, 1024, 4096), (1, 51, 1024, 2048), (1, 528, 2048, 16384), (3, 256, 1152, 4304))
 @pytest.mark.parametrize("per_row", [False, True])
 def test_add_linear(tuned, per_row, batch, tokens, width, depth):
-    rows = (batch, tokens) if per_row else ()
+    moment = (draw(15, batch, tokens) * 9).int() % 3 if per_row else 1
 
     def operation(ops):
-        x, scale, gate = (
-            draw(7, batch, tokens, depth).to(ops.dtype),
-            1 + draw(8, *rows, width),
-            draw(9, *rows, width),
-        )
-        stream = ops.add_linear(
-            draw(10, batch, tokens, width), x, weight(ops, width, depth, rows), scale, gate
-        )
+        x, packed = draw(7, batch, tokens, depth).to(ops.dtype), weight(ops, width, depth, (3,)).at(moment)
+        scale, gate = pick(1 + draw(8, 3, width), moment), pick(draw(9, 3, width), moment)
+        stream = ops.add_linear(draw(10, batch, tokens, width), x, packed, scale, gate)
         if stream.squares is None:
             return [stream.values, stream.scaled]
         return [
@@ -169,6 +164,15 @@ def test_attend(tuned, tokens, heads, key_heads, dim, keys, lengths, lead):
         return [ops.attend(draw(14, batch, tokens, heads, dim, spread=2).to(ops.dtype), k, v, seen, lead)]
 
     check(tuned, operation)
+
+
+def test_flow_step(tuned):
+    x, velocity, target = (draw(seed, 2, 5, 24) for seed in range(3))
+    pull, stride = draw(3, 2, 5, 1).clamp(0, 1), draw(4, 2, 5, 1)
+    expected, _ = Ops(DEVICE, torch.float32).flow_step(x, velocity, target, pull, stride)
+    moved, rounded = tuned.flow_step(x, velocity.to(tuned.dtype), target, pull, stride)
+    torch.testing.assert_close(moved, expected)
+    assert torch.equal(rounded, moved.to(tuned.dtype))
 
 
 @pytest.mark.parametrize("quantized", [True, False])

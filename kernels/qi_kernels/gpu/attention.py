@@ -8,8 +8,8 @@ import triton.language as tl
 from qi_kernels.gpu.dependent import await_inputs, prefetch, release_next
 from qi_kernels.gpu.epilogue import zeros
 
-UNSEEN = tl.constexpr(-1e30)
-"""The score of a masked key. It is finite, so that a split with no keys gives weight 0 and not NaN."""
+NO_PEAK, LEAST_TOTAL = tl.constexpr(-1e30), tl.constexpr(1e-30)
+"""What a softmax starts from. Both are finite and not zero, so that a split with no keys gives no NaN."""
 
 
 @dataclass(frozen=True)
@@ -24,6 +24,10 @@ class Heads:
     query_stride: int
     key_stride: int
     log2_scale: float
+    masked: bool
+    """Some block of keys may hold one that a query must not see."""
+    settled: bool
+    """No running kernel writes the keys before `starts`."""
 
 
 @triton.jit
@@ -41,9 +45,10 @@ def _store(pointers, live, tile, START: tl.constexpr, DIM: tl.constexpr):
 @triton.jit
 def softmax_step(scores, visible, peak, total, H: tl.constexpr):
     """One more block's weights, the factor for what came before, and the new running peak and total."""
-    scores = tl.where(visible, scores * H.log2_scale, UNSEEN)
-    new_peak = tl.maximum(peak, tl.max(scores, 1))
-    weights, decay = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
+    if H.masked:
+        scores = tl.where(visible, scores, -float("inf"))
+    new_peak = tl.maximum(peak, tl.max(scores, 1) * H.log2_scale)
+    weights, decay = tl.exp2(scores * H.log2_scale - new_peak[:, None]), tl.exp2(peak - new_peak)
     return weights, decay, new_peak, total * decay + tl.sum(weights, 1)
 
 
@@ -52,7 +57,7 @@ def attention(
     q, k, v, starts, out, log_totals, key_batch_stride, tokens, offset, lead, span,
     H: tl.constexpr, T: tl.constexpr, DEPENDENT: tl.constexpr,
 ):  # fmt: skip
-    release_next(DEPENDENT and T.early)
+    release_next(DEPENDENT and T.release == "start")
     KEY_HEADS: tl.constexpr = H.count // H.shared
     split, request, key_head = tl.program_id(1), tl.program_id(2) // KEY_HEADS, tl.program_id(2) % KEY_HEADS
     rows = tl.program_id(0) * T.rows + tl.arange(0, T.rows)
@@ -72,7 +77,7 @@ def attention(
             prefetch(k + lines)
             prefetch(v + lines)
     await_inputs(DEPENDENT)
-    release_next(DEPENDENT and not T.early)
+    release_next(DEPENDENT and T.release != "start")
 
     q += (request * tokens + token) * H.query_stride + head * H.dim
     queries = _load(q, live, 0, H.block, H.dim)
@@ -80,7 +85,7 @@ def attention(
     if H.tail:
         query_tails = _load(q, live, H.block, H.tail, H.dim)
         mixed_tails = zeros(T.rows, H.tail)
-    peak, total = tl.full(rows.shape, UNSEEN, tl.float32), tl.zeros(rows.shape, tl.float32)
+    peak, total = tl.full(rows.shape, NO_PEAK, tl.float32), tl.full(rows.shape, LEAST_TOTAL, tl.float32)
     for start in range(0, T.columns if T.stages == 1 else end - first, T.columns):
         at = first + start + tl.arange(0, T.columns)
         keys = _load(k + at * H.key_stride, at < end, 0, H.block, H.dim)
@@ -96,8 +101,7 @@ def attention(
         if H.tail:
             mixed_tails = tl.dot(weights, value_tails, mixed_tails * decay[:, None], input_precision="ieee")
 
-    total = tl.maximum(total, 1.0)  # It is 0 for a split with no keys, and at least 1 for any other.
-    slots = ((split * (tl.num_programs(2) // KEY_HEADS) + request) * tokens + token) * H.count + head
+    slots = ((request * tokens + token) * H.count + head) * tl.num_programs(1) + split
     _store(out + slots * H.dim, live, mixed * (1 / total)[:, None], 0, H.dim)
     if H.tail:
         _store(out + slots * H.dim, live, mixed_tails * (1 / total)[:, None], H.block, H.dim)
@@ -105,24 +109,26 @@ def attention(
         tl.store(log_totals + slots, peak + tl.log2(total), live)
 
 
-@triton.jit(do_not_specialize=["splits", "rows"])
+@triton.jit(do_not_specialize=["rows"])
 def join_splits(
-    partials, log_totals, out, splits, rows,
-    DIM: tl.constexpr, MAX_SPLITS: tl.constexpr, BLOCK: tl.constexpr, DEPENDENT: tl.constexpr,
+    partials, log_totals, out, rows, H: tl.constexpr, SPLITS: tl.constexpr, ROWS: tl.constexpr, DEPENDENT: tl.constexpr
 ):  # fmt: skip
-    """Each thread loads all splits of its own elements at once, and needs no other thread."""
+    """From [rows, splits, dim]. Each thread loads all splits of its own elements at once, and needs no other."""
     release_next(DEPENDENT)
-    at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    row = tl.minimum(tl.program_id(0) * ROWS + tl.arange(0, ROWS), rows - 1)[:, None]
+    dims = tl.arange(0, 2 * H.block if H.tail else H.block)[None, :]
+    partials += row * (SPLITS * H.dim) + dims
+    log_totals += row * SPLITS
     await_inputs(DEPENDENT)
-    logs, parts, peak = (), (), tl.full((BLOCK,), UNSEEN, tl.float32)
-    for split in tl.static_range(MAX_SPLITS):
-        live = (split < splits) & (at < rows * DIM)
-        logs += (tl.load(log_totals + split * rows + at // DIM, live, UNSEEN),)
-        parts += (tl.load(partials + split * rows * DIM + at, live, 0.0),)
-    for split in tl.static_range(MAX_SPLITS):
+    logs, parts = (), ()
+    for split in tl.static_range(SPLITS):
+        logs += (tl.load(log_totals + split),)
+        parts += (tl.load(partials + split * H.dim, dims < H.dim),)
+    peak = logs[0]
+    for split in tl.static_range(SPLITS):
         peak = tl.maximum(peak, logs[split])
-    mixed, total = tl.zeros_like(peak), tl.zeros_like(peak)
-    for split in tl.static_range(MAX_SPLITS):
+    mixed, total = zeros(ROWS, dims.shape[1]), tl.zeros_like(peak)
+    for split in tl.static_range(SPLITS):
         weight = tl.exp2(logs[split] - peak)
         mixed, total = mixed + weight * parts[split], total + weight
-    tl.store(out + at, mixed / total, at < rows * DIM)
+    tl.store(out + row * H.dim + dims, mixed * (1 / total), dims < H.dim)

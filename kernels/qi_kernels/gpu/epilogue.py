@@ -34,6 +34,8 @@ class Buffers(NamedTuple):
     angles: Tensor | None = None
     starts: Tensor | None = None
     cache: Tensor | None = None
+    picks: Tensor | None = None
+    """If present, bias, gate and scale are tables, and this says which line each row takes."""
 
 
 class Counts(NamedTuple):
@@ -51,7 +53,6 @@ class Product:
     """none, gelu, silu, gated, rotary, residual, or partial: a slice of the depth, for `join` to finish."""
     width: int
     depth: int
-    per_row: bool = False
     max_parts: int = 0
     head_dim: int = 0
     positions: int = 0
@@ -87,12 +88,12 @@ def _halves(tile):
 
 
 @triton.jit
-def _vector(pointer, absent, rows, columns, counts, WIDTH: tl.constexpr, PER_ROW: tl.constexpr):
+def _vector(pointer, absent, picks, rows, columns, counts, WIDTH: tl.constexpr):
     if pointer is None:
         vector = absent
-    elif PER_ROW:
-        vector = tl.load(pointer + rows * WIDTH + columns, (rows < counts.rows) & (columns < WIDTH), 0.0)
     else:
+        if picks is not None:
+            pointer += tl.load(picks + rows, rows < counts.rows, 0) * WIDTH
         vector = tl.load(pointer + columns, columns < WIDTH, 0.0)
     return vector
 
@@ -107,8 +108,8 @@ def _positions(buffers, counts, rows):
 def load_constants(tile, row, column, buffers, counts, P: tl.constexpr, INDEX: tl.constexpr):
     """All that no kernel of the same call writes."""
     rows, columns = _grid(tile, row, column, INDEX)
-    weight_scales = _vector(buffers.weight_scales, 1.0, rows, columns, counts, P.width, False)
-    bias = _vector(buffers.bias, 0.0, rows, columns, counts, P.width, P.per_row)
+    weight_scales = _vector(buffers.weight_scales, 1.0, None, rows, columns, counts, P.width)
+    bias = _vector(buffers.bias, 0.0, buffers.picks, rows, columns, counts, P.width)
     if P.kind == "rotary":
         HALF: tl.constexpr = P.head_dim // 2
         rows, pairs = _grid(_halves(tile)[0], row, column // 2, INDEX)
@@ -116,15 +117,20 @@ def load_constants(tile, row, column, buffers, counts, P: tl.constexpr, INDEX: t
         turns = (rows < counts.rows) & (pairs < P.width // 2 - HALF)  # The last head is the value.
         first, second = tl.load(angle, turns, 1.0), tl.load(angle + P.positions * HALF, turns, 0.0)
     else:
-        first = _vector(buffers.gate, 1.0, rows, columns, counts, P.width, P.per_row)
-        second = _vector(buffers.scale, 1.0, rows, columns, counts, P.width, P.per_row)
+        first = _vector(buffers.gate, 1.0, buffers.picks, rows, columns, counts, P.width)
+        second = _vector(buffers.scale, 1.0, buffers.picks, rows, columns, counts, P.width)
     return weight_scales, bias, first, second
 
 
 @triton.jit
 def load_residual(tile, row, column, buffers, counts, P: tl.constexpr, INDEX: tl.constexpr):
-    rows, columns = _grid(tile, row, column, INDEX)
-    return _vector(buffers.residual, 0.0, rows, columns, counts, P.width, True)
+    if buffers.residual is None:
+        residual = 0.0
+    else:
+        rows, columns = _grid(tile, row, column, INDEX)
+        inside = (rows < counts.rows) & (columns < P.width)
+        residual = tl.load(buffers.residual + rows * P.width + columns, inside, 0.0)
+    return residual
 
 
 @triton.jit
@@ -144,13 +150,34 @@ def inverse_rms(squares, P: tl.constexpr):
 
 
 @triton.jit
-def _times_sigmoid(x, of):
-    return tl.fdiv(x, 1 + tl.exp(-of))
+def _times_sigmoid(x, half_of, DTYPE: tl.constexpr):
+    """x * sigmoid(2 * half_of). The hardware's tanh is good to 11 bits, which only bf16 cannot tell."""
+    if DTYPE == tl.bfloat16:
+        tanh = tl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=f,f", [half_of], tl.float32, True, 1)
+        product = 0.5 * x * tanh + 0.5 * x
+    else:
+        product = tl.fdiv(x, 1 + tl.exp(-2 * half_of))
+    return product
 
 
 @triton.jit
-def _gelu(x):
-    return _times_sigmoid(x, x * (1.5957691216057308 + 0.07135481627260025 * x * x))
+def _gelu(x, DTYPE: tl.constexpr):
+    return _times_sigmoid(x, x * (0.7978845608028654 + 0.035677408136300125 * (x * x)), DTYPE)
+
+
+@triton.jit
+def activate(tile, constants, P: tl.constexpr, DTYPE: tl.constexpr):
+    """The part of the epilogue that needs no memory. A gated tile comes back half as wide."""
+    if P.kind != "partial":
+        tile = tile * constants[0] + constants[1]
+    if P.kind == "gated":
+        gate, up = _halves(tile)
+        tile = _gelu(gate, DTYPE) * up
+    elif P.kind == "gelu":
+        tile = _gelu(tile, DTYPE)
+    elif P.kind == "silu":
+        tile = _times_sigmoid(tile, 0.5 * tile, DTYPE)
+    return tile
 
 
 @triton.jit
@@ -182,12 +209,10 @@ def finish(
     tile, row, column, split, constants, residual, buffers, counts,
     P: tl.constexpr, INDEX: tl.constexpr, COALESCE: tl.constexpr,
 ):  # fmt: skip
-    weight_scales, bias, first, second = constants
-    tile = tile * weight_scales + bias
-
+    _, _, first, second = constants
+    tile = activate(tile, constants, P, buffers.out.dtype.element_ty)
     if P.kind == "gated":
-        gate, up = _halves(tile)
-        _store(buffers.out, _gelu(gate) * up, row, column // 2, counts, P.width // 2, INDEX, COALESCE)
+        _store(buffers.out, tile, row, column // 2, counts, P.width // 2, INDEX, COALESCE)
     elif P.kind == "rotary":
         low, high = _halves(tile)
         _store_heads(low * first - high * second, 0, row, column // 2, buffers, counts, P, INDEX)
@@ -202,9 +227,5 @@ def finish(
         part = buffers.out_squares + column // tile.shape[1] * counts.rows
         tl.store(part + rows, tl.expand_dims(tl.sum(tile * tile, 1), 1), rows < counts.rows)
     else:
-        if P.kind == "gelu":
-            tile = _gelu(tile)
-        elif P.kind == "silu":
-            tile = _times_sigmoid(tile, tile)
         out = buffers.out + split * counts.rows * P.width
         _store(out, tile, row, column, counts, P.width, INDEX, COALESCE)

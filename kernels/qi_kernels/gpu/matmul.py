@@ -54,8 +54,10 @@ def matmul(
             tile = tl.dot(inputs, weights.T, tile, input_precision="ieee")
     if WEIGHTS_FIRST:
         tile = tile.T
-    if P.width % T.columns != 0:
-        tile = tl.where(P.width > columns.T, tile, 0.0)
+    if (
+        P.kind == "residual" and P.width % T.columns != 0
+    ):  # The repeats must not count in the sums of squares.
+        tile *= (column + plain_index(tile, T.columns, 1) < P.width).to(tl.float32)
     constants = load_constants(tile, row, column, buffers, counts, P, plain_index)
     residual = load_residual(tile, row, column, buffers, counts, P, plain_index)
     if buffers.squares is not None:

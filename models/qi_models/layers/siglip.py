@@ -15,6 +15,9 @@ from qi_kernels.frames import Canvas
 from qi_kernels.ops import Stream, Weight
 from qi_models.weights import Loader, Shapes, with_biases
 
+HIDDEN_UNIT = 64
+"""Hidden units that give zero fill each row up to whole cache lines."""
+
 
 @dataclass(frozen=True)
 class SiglipSizes:
@@ -77,11 +80,16 @@ class Siglip:
 
 def _load_layer(load: Loader) -> Layer:
     matrices, biases = zip(*(load.affine(f"self_attn.{part}_proj") for part in "qkv"), strict=True)
+    up, up_bias = load.affine("mlp.fc1")
+    down, down_bias = load.affine("mlp.fc2")
+    spare = -len(up) % HIDDEN_UNIT
     return Layer(
         qkv=load.after_norm(load.floats("layer_norm1.bias"), torch.cat(matrices), torch.cat(biases)),
         out=_centered(load, *load.affine("self_attn.out_proj")),
-        up=load.after_norm(load.floats("layer_norm2.bias"), *load.affine("mlp.fc1")),
-        down=_centered(load, *load.affine("mlp.fc2")),
+        up=load.after_norm(
+            load.floats("layer_norm2.bias"), F.pad(up, (0, 0, 0, spare)), F.pad(up_bias, (0, spare))
+        ),
+        down=_centered(load, F.pad(down, (0, spare)), down_bias),
     )
 
 

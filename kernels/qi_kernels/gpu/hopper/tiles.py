@@ -3,7 +3,8 @@
 import torch
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import mbarrier
+from triton.experimental.gluon.language.nvidia import hopper
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from qi_kernels.gpu import epilogue
@@ -29,10 +30,49 @@ def barriers(SLOTS: gl.constexpr):
 
 
 @gluon.jit
+def fetch(source, corner, slot, full, wanted=True):
+    mbarrier.expect(full, source.block_type.nbytes, wanted)
+    target = slot._reinterpret(source.dtype, source.block_shape, source.layout)
+    tma.async_copy_global_to_shared(source, corner, full, target, wanted)
+
+
+@gluon.jit
+def store(target, corner, tile, staging):
+    """Through shared memory and the copy engine. Call `tma.store_wait` before the kernel ends."""
+    tile = tile.to(target.dtype)
+    tma.store_wait(0)
+    gl.thread_barrier()
+    staging._reinterpret(target.dtype, tile.shape, staging.layout).store(tile)
+    hopper.fence_async_shared()
+    gl.thread_barrier()
+    tma.async_copy_shared_to_global(
+        target, corner, staging._reinterpret(target.dtype, target.block_shape, target.layout)
+    )
+
+
+@gluon.jit
 def accumulator(ROWS: gl.constexpr, COLUMNS: gl.constexpr):
     return gl.zeros(
         [ROWS, COLUMNS], gl.float32, gl.NVMMADistributedLayout([3, 0], [gl.num_warps(), 1], [16, COLUMNS, 16])
     )
+
+
+@gluon.jit
+def cut(product, ROWS: gl.constexpr):
+    """A product is [columns, rows]. Returns it in pieces of at most ROWS rows, with no data moved."""
+    if product.shape[1] <= ROWS:
+        pieces = (product,)
+    else:
+        LAYOUT: gl.constexpr = accumulator(product.shape[0], product.shape[1] // 2).type.layout
+        low, high = gl.split(
+            gl.permute(gl.reshape(product, (product.shape[0], 2, product.shape[1] // 2)), (0, 2, 1))
+        )
+        low, high = (
+            gl.convert_layout(low, LAYOUT, assert_trivial=True),
+            gl.convert_layout(high, LAYOUT, assert_trivial=True),
+        )
+        pieces = cut(low, ROWS) + cut(high, ROWS)
+    return pieces
 
 
 @gluon.jit
@@ -41,8 +81,8 @@ def index(tile, SIZE: gl.constexpr, AXIS: gl.constexpr):
 
 
 @gluon.constexpr_function
-def row_major(columns, run, warps):
-    lanes = min(32, columns // run)
+def row_major(columns, run, warps, most_lanes=32):
+    lanes = min(most_lanes, columns // run)
     return gl.BlockedLayout([1, run], [32 // lanes, lanes], [warps, 1], [1, 0])
 
 
@@ -52,30 +92,52 @@ def coalesce(tile):
     return gl.convert_layout(tile, row_major(tile.shape[1], RUN, gl.num_warps()))
 
 
+@gluon.constexpr_function
+def _stacked(count, rows, columns, warps):
+    run = max(1, rows * columns // (32 * warps))
+    return gl.BlockedLayout(
+        [count, 1, run], [1, 32 * run // columns, columns // run], [1, warps, 1], [2, 1, 0]
+    )
+
+
 @gluon.jit
-def _arrange(product, P: gl.constexpr):
+def stack(shares):
+    """Give each thread all the warps' shares of its own elements."""
+    return gl.convert_layout(
+        shares, _stacked(shares.shape[0], shares.shape[1], shares.shape[2], gl.num_warps())
+    )
+
+
+@gluon.jit
+def arrange(product, P: gl.constexpr):
     """A product is [columns, rows]. Epilogues that read a value for each element take it row by row."""
     tile = gl.permute(product, (1, 0))
     if P.kind == "rotary":
         tile = gl.convert_layout(tile, row_major(tile.shape[1], 2 * PAIR_RUN, gl.num_warps()))
     elif P.kind == "residual":
-        tile = coalesce(tile)
+        # The fewer lanes share a row, the shorter the sum of its squares.
+        LANES: gl.constexpr = max(8, 32 * gl.num_warps() // tile.shape[0])
+        tile = gl.convert_layout(tile, row_major(tile.shape[1], 4, gl.num_warps(), LANES))
     return tile
 
 
 @gluon.jit
 def load_constants(product, row, column, buffers, counts, P: gl.constexpr):
-    return epilogue.load_constants(_arrange(product, P), row, column, buffers, counts, P, index)
+    return epilogue.load_constants(arrange(product, P), row, column, buffers, counts, P, index)
 
 
 @gluon.jit
-def load_rows(product, row, column, buffers, counts, P: gl.constexpr):
-    tile = _arrange(product, P)
-    residual = epilogue.load_residual(tile, row, column, buffers, counts, P, index)
+def load_residual(product, row, column, buffers, counts, P: gl.constexpr):
+    return epilogue.load_residual(arrange(product, P), row, column, buffers, counts, P, index)
+
+
+@gluon.jit
+def load_squares(product, row, buffers, counts, P: gl.constexpr):
+    tile = arrange(product, P)
     # All threads share the sums of squares, and no more of them share a row than must.
     SHARING: gl.constexpr = max(1, 32 * gl.num_warps() // tile.shape[0])
     spread = gl.convert_layout(tile, row_major(SHARING, 1, gl.num_warps()))
-    return residual, epilogue.load_squares(spread, row, buffers, counts, P, index)
+    return epilogue.load_squares(spread, row, buffers, counts, P, index)
 
 
 @gluon.jit
@@ -83,12 +145,6 @@ def norm_factors(product, squares, buffers, P: gl.constexpr):
     if buffers.squares is None:
         factors = 1.0
     else:
-        LAYOUT: gl.constexpr = gl.SliceLayout(1, _arrange(product, P).type.layout)
+        LAYOUT: gl.constexpr = gl.SliceLayout(1, arrange(product, P).type.layout)
         factors = gl.convert_layout(epilogue.inverse_rms(squares, P), LAYOUT)[:, None]
     return factors
-
-
-@gluon.jit
-def finish(product, factors, row, column, split, constants, residual, buffers, counts, P: gl.constexpr):
-    tile = _arrange(product, P) * factors
-    epilogue.finish(tile, row, column, split, constants, residual, buffers, counts, P, index, coalesce)
