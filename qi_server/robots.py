@@ -1,57 +1,17 @@
-"""The keys under which a robot's controller sends its observations."""
+"""Where a model's inputs are found in an observation, and what is published about its joints."""
 
-from dataclasses import dataclass, field
+import math
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from qi_models.errors import LoadError
 from qi_models.interface import Camera, Signature
-
-
-@dataclass(frozen=True)
-class Robot:
-    """The keys of a nested map are written with a slash: `images/cam_high`."""
-
-    cameras: dict[str, tuple[str, ...]]
-    """For each key, the names by which checkpoints know that camera."""
-    state: dict[str, int]
-    action_dim: int
-    metadata: dict[str, Any] = field(default_factory=dict)
-
-
-BASE, LEFT_WRIST, RIGHT_WRIST = "base_0_rgb", "left_wrist_0_rgb", "right_wrist_0_rgb"
-TWO_ARM_CAMERAS = {
-    "images/cam_high": (BASE, "cam_high"),
-    "images/cam_left_wrist": (LEFT_WRIST, "cam_left_wrist"),
-    "images/cam_right_wrist": (RIGHT_WRIST, "cam_right_wrist"),
-    "images/cam_low": ("cam_low",),
-}
-ROBOTS = {
-    "libero": Robot(
-        {
-            "observation/image": (BASE, "image"),
-            "observation/wrist_image": (LEFT_WRIST, "wrist_image", "image2"),
-        },
-        {"observation/state": 8},
-        action_dim=7,
-    ),
-    "droid": Robot(
-        {
-            "observation/exterior_image_1_left": (BASE, "exterior_image_1_left", "exterior_1_left"),
-            "observation/wrist_image_left": (LEFT_WRIST, "wrist_image_left", "wrist_left"),
-        },
-        {"observation/joint_position": 7, "observation/gripper_position": 1},
-        action_dim=8,
-    ),
-    "aloha": Robot(
-        TWO_ARM_CAMERAS, {"state": 14}, action_dim=14, metadata={"reset_pose": [0, -1.5, 1.5, 0, 0, 0]}
-    ),
-    "unitree_g1": Robot(TWO_ARM_CAMERAS, {"state": 16}, action_dim=16),
-}
+from qi_models.robot import Robot, is_file
 
 
 @dataclass(frozen=True)
 class Layout:
-    """Where a model's inputs are found in an observation."""
+    """The keys of a nested map are written with a slash: `images/cam_high`."""
 
     cameras: tuple[Camera, ...]
     state: dict[tuple[str, ...], int]
@@ -59,32 +19,64 @@ class Layout:
     spare_cameras: tuple[str, ...] = ()
     """Those that the robot has and the model does not read."""
     metadata: dict[str, Any] = field(default_factory=dict)
+    limits: dict[str, list[float]] = field(default_factory=dict)
+    """Any of low, high and step, for each action; infinite where it is free."""
 
 
 def find_layout(signature: Signature) -> Layout:
-    if not signature.robot:
-        return Layout(signature.cameras, {signature.state_names: signature.state_dim})
-    if signature.robot not in ROBOTS:
+    robot, metadata = signature.robot, _describe_joints(signature)
+    if not robot:
+        return Layout(signature.cameras, {signature.state_names: signature.state_dim}, metadata=metadata)
+    _check_joints(robot, signature)
+    cameras = _match_cameras(robot, signature.cameras)
+    spare = tuple(key for key in robot.cameras if all(camera.names != (key,) for camera in cameras))
+    # In a user's file this is more likely a misspelling, which would hide a camera from the model.
+    if is_file(robot.name) and (lost := [key for key in spare if robot.cameras[key]]):
+        known = ", ".join(camera.names[0] for camera in signature.cameras)
         raise LoadError(
-            f"--preset {signature.robot}: this checkpoint takes a robot's name: {', '.join(ROBOTS)}"
+            f"{robot.name}: the camera {lost[0]} goes to none of the model's ({known}); "
+            "give it [] if the model is not meant to see it"
         )
-    robot = ROBOTS[signature.robot]
-    if (sum(robot.state.values()), robot.action_dim) != (signature.state_dim, signature.action_dim):
+    joints = [robot.joint(name) for name in robot.actions.names]
+    limits = {kind: [getattr(joint, kind) for joint in joints] for kind in ("low", "high", "step")}
+    return Layout(
+        cameras,
+        {(key,): len(names) for key, names in robot.state.items()},
+        spare,
+        robot.metadata | metadata,
+        {kind: values for kind, values in limits.items() if any(map(math.isfinite, values))},
+    )
+
+
+def _check_joints(robot: Robot, signature: Signature) -> None:
+    actions = robot.actions.names
+    if (len(robot.state_names), len(actions)) != (signature.state_dim, signature.action_dim):
         raise LoadError(
-            f"--preset {signature.robot} has {sum(robot.state.values())} state values and {robot.action_dim} actions; "
+            f"--preset {robot.name} has {len(robot.state_names)} state values and {len(actions)} actions; "
             f"the checkpoint has {signature.state_dim} and {signature.action_dim}"
         )
-    spare, cameras = dict(robot.cameras), []
-    for camera in signature.cameras:
-        name = camera.names[0].rpartition(".")[2]
-        key = next((key for key, names in spare.items() if name in names), None)
-        if key:
-            del spare[key]
-        elif camera.presence == "required":
-            raise LoadError(
-                f"--preset {signature.robot} has no camera for {camera.names[0]}; serve without a preset"
-            )
-        cameras.append(Camera((key,), camera.size, camera.presence) if key else camera)
-    return Layout(
-        tuple(cameras), {(key,): size for key, size in robot.state.items()}, tuple(spare), robot.metadata
-    )
+    if set(actions) == set(signature.action_names) and actions != signature.action_names:
+        order = ", ".join(signature.action_names)
+        raise LoadError(f"--preset {robot.name}: the checkpoint has these actions in another order: {order}")
+
+
+def _match_cameras(robot: Robot, cameras: tuple[Camera, ...]) -> tuple[Camera, ...]:
+    keys = [robot.key_of(camera.names[0]) for camera in cameras]
+    for camera, key in zip(cameras, keys, strict=True):
+        if not key and camera.presence == "required":
+            raise LoadError(f"--preset {robot.name} has no camera for {camera.names[0]}")
+        if key and keys.count(key) > 1:
+            raise LoadError(f"--preset {robot.name}: {key} goes to several of the model's cameras")
+    return tuple(replace(c, names=(key,)) if key else c for c, key in zip(cameras, keys, strict=True))
+
+
+def _describe_joints(signature: Signature) -> dict[str, Any]:
+    facts: dict[str, Any] = {
+        "state_range": [list(ends) for ends in signature.state_range],
+        "action_names": list(signature.action_names),
+    }
+    if robot := signature.robot:
+        facts["action_space"] = robot.actions.space
+        for kind, names in (("state", robot.state_names), ("action", robot.actions.names)):
+            facts |= {f"{kind}_names": list(names), f"{kind}_units": [robot.joint(n).unit for n in names]}
+    return {key: value for key, value in facts.items() if value}

@@ -1,7 +1,8 @@
 """All that the engine and the server know of a model."""
 
+import os
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, Protocol
 
@@ -13,12 +14,19 @@ from torch import Tensor
 from qi_kernels.frames import Frame
 from qi_kernels.ops import Ops
 from qi_models.errors import LoadError
+from qi_models.robot import Robot
 from qi_models.sampler import Prefix
 
 Floats = NDArray[np.floating[Any]]
 Image = NDArray[Any]
 """uint8, or float in [0, 1]."""
+Ranges = tuple[tuple[float, float], ...]
+"""For each joint, the lowest and highest of its usual values in training."""
 MAX_CAMERAS = 16
+
+
+def default_cache() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "qi"
 
 
 @dataclass(frozen=True)
@@ -30,11 +38,14 @@ class Options:
     steps: int | None = None
     optional_cameras: Sequence[str] = ()
     lerobot_version: Literal["0.4", "0.5"] | None = None
+    statistics: str | None = None
+    base_model: str | None = None
+    cache_dir: Path = field(default_factory=default_cache)
 
     @classmethod
     def among(cls, settings: object) -> "Options":
         """From the settings of the same names."""
-        return cls(**{field.name: getattr(settings, field.name) for field in fields(cls)})
+        return cls(**{option.name: getattr(settings, option.name) for option in fields(cls)})
 
 
 @dataclass(frozen=True)
@@ -53,8 +64,13 @@ class Signature:
     state_dim: int
     action_dim: int
     noise_shape: tuple[int, int]
-    robot: str | None = None
+    robot: Robot | None = None
     default_prompt: str | None = None
+    action_names: tuple[str, ...] = ()
+    state_range: Ranges = ()
+    """In the robot's units. Empty without statistics."""
+    action_range: Ranges = ()
+    """As the statistics have it, so of offsets where actions are relative."""
 
     def __post_init__(self) -> None:
         if all(camera.presence == "unused" for camera in self.cameras):
@@ -63,10 +79,14 @@ class Signature:
             raise LoadError(f"the checkpoint lists {len(self.cameras)} cameras; the limit is {MAX_CAMERAS}")
 
     def with_optional(self, names: Sequence[str]) -> "Signature":
-        known = [name for camera in self.cameras for name in camera.names]
+        def spellings(camera: Camera) -> list[str]:
+            key = self.robot and self.robot.key_of(camera.names[0])
+            return [key, *camera.names] if key else list(camera.names)
+
+        known = [name for camera in self.cameras for name in spellings(camera)]
         if unknown := [name for name in names if name not in known]:
             raise LoadError(f"--optional-camera {unknown[0]}: the model's cameras are {', '.join(known)}")
-        cameras = (replace(c, presence="optional") if set(c.names) & set(names) else c for c in self.cameras)
+        cameras = (replace(c, presence="optional") if {*spellings(c)} & {*names} else c for c in self.cameras)
         return replace(self, cameras=tuple(cameras))
 
 
@@ -149,6 +169,9 @@ class Model:
     """How many stay in memory."""
     steps: int
     random: bool
+    format: str = "random weights"
+    files: Sequence[Path] = ()
+    """Those that hold the weights."""
 
 
 class Shape(NamedTuple):

@@ -6,10 +6,10 @@ from typing import Annotated, Any, Literal, TypeVar
 
 import numpy as np
 import torch
-from pydantic import BaseModel, Field
+from pydantic import Field, model_validator
 
 from qi_models.errors import LoadError
-from qi_models.files import read_json, validate
+from qi_models.files import Stored, read_json, validate
 from qi_models.normalize import Normalizer, check_statistics
 from qi_models.weights import TensorFile
 
@@ -30,38 +30,47 @@ UNNORMALIZE, ABSOLUTE = "unnormalizer_processor", "absolute_actions_processor"
 PLUMBING = ("to_batch_processor", "device_processor")
 
 
-class Feature(BaseModel):
-    type: Literal["VISUAL", "STATE", "ACTION", "ENV", "REWARD", "LANGUAGE"]
+Kind = Literal["VISUAL", "STATE", "ACTION", "ENV", "REWARD", "LANGUAGE"]
+Modes = dict[Kind, Literal["IDENTITY", "MEAN_STD", "MIN_MAX", "QUANTILES", "QUANTILE10"]]
+
+
+class Feature(Stored):
+    type: Kind
     shape: Annotated[list[Annotated[int, Field(ge=1, le=2**14)]], Field(min_length=1)]
+    is_reordered: bool = False
+
+    @model_validator(mode="before")
+    @classmethod
+    def _note_order(cls, content: Any) -> Any:
+        return (
+            content | {"is_reordered": [*content][:1] == ["shape"]} if isinstance(content, dict) else content
+        )
 
 
-class Step(BaseModel):
+class Step(Stored):
     registry_name: str
-    config: dict[str, Any] = {}
+    config: dict[str, Any] = Field({})
     state_file: str | None = None
 
 
-class StepsFile(BaseModel):
+class StepsFile(Stored):
     steps: list[Step]
 
 
-class Renaming(BaseModel):
-    rename_map: dict[str, str] = {}
+class Renaming(Stored):
+    rename_map: dict[str, str] = Field({})
 
 
-class Normalization(BaseModel):
-    norm_map: dict[
-        Literal["VISUAL", "STATE", "ACTION", "ENV", "REWARD", "LANGUAGE"],
-        Literal["IDENTITY", "MEAN_STD", "MIN_MAX", "QUANTILES", "QUANTILE10"],
-    ]
-    features: dict[str, Feature] = {}
+class Normalization(Stored):
+    norm_map: Modes
+    features: dict[str, Feature] = Field({})
     eps: Annotated[float, Field(ge=0, lt=1)] = 1e-8
     normalize_observation_keys: list[str] | None = None
 
 
-class Relative(BaseModel):
+class Relative(Stored):
     enabled: bool = False
-    exclude_joints: list[str] = []
+    exclude_joints: tuple[str, ...] = ()
     action_names: list[str] | None = None
 
 
@@ -86,15 +95,11 @@ class Pipeline:
         if tuple(name for name in self.steps if name in names) != names:
             raise LoadError(f"{self.path} must have these steps, in this order: {', '.join(names)}")
 
-    def normalizer(self, name: str, key: str, kind: Literal["STATE", "ACTION"], dim: int) -> Normalizer:
+    def normalizer(self, name: str, key: str, kind: Kind, dim: int, chosen: str | None) -> Normalizer:
         """Statistics outrank `dim`, because a fine-tune's config keeps its base model's shapes."""
         self.require(name)
         config = self.config(name, Normalization)
-        if config.norm_map.get("VISUAL", "IDENTITY") != "IDENTITY":
-            raise LoadError(
-                f"{self.path}: normalising images by {config.norm_map['VISUAL']} is not supported"
-            )
-        mode, only = config.norm_map.get(kind, "IDENTITY"), config.normalize_observation_keys
+        mode, only = find_mode(config.norm_map, kind, self.path), config.normalize_observation_keys
         if mode == "IDENTITY" or (kind == "STATE" and only is not None and key not in only):
             return Normalizer.identity(dim, np.float32)
 
@@ -104,20 +109,64 @@ class Pipeline:
                 f"{self.path} names no statistics for {key}; a base model needs fine-tuning first"
             )
         file = TensorFile(self.path.with_name(Path(state_file).name))
-        wanted = [f"{key}.{statistic}" for statistic in STATISTICS[mode]]
-        if not all(tensor in file.shapes for tensor in wanted):
-            present = (
-                ", ".join(sorted(tensor for tensor in file.shapes if key in tensor)) or "none for that key"
-            )
-            raise LoadError(f"{file.path} lacks the statistics {' and '.join(wanted)}; it has {present}")
+        normalizer = read_normalizer(file, _choose_set(file, key, chosen), mode, config.eps)
         if kind == "STATE" and key not in config.features:
             raise LoadError(f"{self.path} has statistics for {key}, but does not list it under features")
-        origin, other = (file.read(tensor, torch.device("cpu"), torch.float32).numpy() for tensor in wanted)
-        source, is_range, eps = f"{key} in {file.path}", mode != "MEAN_STD", np.float32(config.eps)
-        check_statistics(source, origin, other, is_range)
-        spread = other - origin if is_range else other
-        normalizer = Normalizer(origin, spread if is_range else spread + eps, spread, centered=is_range)
-        return normalizer.holding_constants(source, spread <= eps)
+        return normalizer
+
+
+def find_mode(modes: Modes, kind: Kind, source: Path) -> str:
+    if modes.get("VISUAL", "IDENTITY") != "IDENTITY":
+        raise LoadError(f"{source}: normalising images by {modes['VISUAL']} is not supported")
+    return modes.get(kind, "IDENTITY")
+
+
+def read_normalizer(file: TensorFile, key: str, mode: str, epsilon: float) -> Normalizer:
+    wanted = [f"{key}.{statistic}" for statistic in STATISTICS[mode]]
+    if not all(tensor in file.shapes for tensor in wanted):
+        present = ", ".join(sorted(tensor for tensor in file.shapes if key in tensor)) or "none for that key"
+        raise LoadError(f"{file.path} lacks the statistics {' and '.join(wanted)}; it has {present}")
+    origin, other = (file.read(tensor, torch.device("cpu"), torch.float32).numpy() for tensor in wanted)
+    source, is_range, eps = f"{key} in {file.path}", mode != "MEAN_STD", np.float32(epsilon)
+    check_statistics(source, origin, other, is_range)
+    spread = other - origin if is_range else other
+    normalizer = Normalizer(origin, spread if is_range else spread + eps, spread, centered=is_range)
+    return normalizer.holding_constants(source, spread <= eps)
+
+
+def _choose_set(file: TensorFile, key: str, chosen: str | None) -> str:
+    """A checkpoint trained on several robots has `armA.action` and `armB.action` in place of `action`."""
+    features = {tensor.rpartition(".")[0] for tensor in file.shapes}
+    # A name such as `observation.last.action` is another feature of the same set.
+    named = (name for name in features if name.endswith(f".{key}") and not name.startswith("observation."))
+    sets = sorted(name.removesuffix(f".{key}") for name in named)
+    if chosen in sets:
+        return f"{chosen}.{key}"
+    if sets and (chosen or key not in features):
+        raise LoadError(
+            f"{file.path} has statistics of {key} for {', '.join(sets)}: choose with --statistics"
+        )
+    if chosen and key == ACTION:
+        raise LoadError(f"--statistics {chosen}: {file.path} has only one set, without a name")
+    return key
+
+
+def read_cameras(features: dict[str, Feature], source: Path) -> dict[str, tuple[int, int]]:
+    """Height and width, in the order in which the model sees them."""
+    cameras = {key: feature for key, feature in features.items() if feature.type == "VISUAL"}
+    # LeRobot writes "type" first. Where it is not, a tool has sorted the keys, and so the cameras.
+    if len(cameras) > 1 and any(camera.is_reordered for camera in cameras.values()):
+        raise LoadError(
+            f"{source} was saved again with its keys reordered, which loses the cameras' order. Restore the "
+            'file, or list the cameras as in training, each with "type" before "shape"'
+        )
+    sizes = {}
+    for key, camera in cameras.items():
+        if len(camera.shape) != 3:
+            raise LoadError(f"{source}: the camera {key} has shape {camera.shape}, expected three sizes")
+        height, width = camera.shape[1:] if camera.shape[0] == 3 else camera.shape[:2]
+        sizes[key] = height, width
+    return sizes
 
 
 def wire_names(key: str, before: Pipeline) -> tuple[str, ...]:

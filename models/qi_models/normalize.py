@@ -8,9 +8,12 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from qi_models.errors import LoadError
-from qi_models.interface import Floats
+from qi_models.interface import Floats, Ranges
 
 log = logging.getLogger(__name__)
+
+USUAL_DEVIATIONS = 2.33
+"""Either side of the mean, this spans what the 1% and 99% quantiles of a normal distribution do."""
 
 
 @dataclass(frozen=True)
@@ -20,10 +23,17 @@ class Normalizer:
     multiplier: Floats
     centered: bool = False
     """Map the range to [-1, 1] rather than [0, 1]."""
+    is_identity: bool = False
 
     @classmethod
     def identity(cls, dim: int, dtype: DTypeLike = np.float64) -> "Normalizer":
-        return cls(np.zeros(dim, dtype), np.ones(dim, dtype), np.ones(dim, dtype))
+        return cls(np.zeros(dim, dtype), np.ones(dim, dtype), np.ones(dim, dtype), is_identity=True)
+
+    @property
+    def usual(self) -> Ranges:
+        reach = np.ones_like(self.origin) * (1 if self.centered else USUAL_DEVIATIONS)
+        ends = zip(self.restore(-reach).tolist(), self.restore(reach).tolist(), strict=True)
+        return () if self.is_identity else tuple(ends)
 
     def holding_constants(self, name: str, constant: NDArray[np.bool_]) -> "Normalizer":
         """A joint that never moved in training is read and commanded as its value then.

@@ -4,8 +4,9 @@ from dataclasses import dataclass
 from importlib import import_module
 
 from qi_models.errors import LoadError
-from qi_models.files import fetch_checkpoint, read_json
+from qi_models.files import read_json
 from qi_models.interface import Model, Options, Shape
+from qi_models.sources import fetch_checkpoint
 
 RANDOM = "random:"
 TINY = "-tiny"
@@ -25,7 +26,7 @@ FAMILIES = {
     for family in (
         Family(
             "pi05",
-            "pi0.5: PaliGemma and a flow-matching action network; LeRobot or openpi PyTorch checkpoints",
+            "pi0.5: PaliGemma and a flow-matching action network; LeRobot or openpi checkpoints",
             "qi_models.pi",
             {"libero": Shape("libero", 10), "aloha": Shape("aloha", 128), "full": Shape("aloha", 200)},
         ),
@@ -48,7 +49,7 @@ def open_model(name: str, options: Options) -> Model:
         name = f"{RANDOM}pi05{TINY}"
     if family := random_family(name):
         return import_module(family.module).open_random(family.name, name.endswith(TINY), options)
-    folder = fetch_checkpoint(name)
+    folder = fetch_checkpoint(name, options.cache_dir)
     config = folder / "config.json"
     # openpi is the one stack that records no type.
     family = _family(str(read_json(config, dict).get("type", "pi05")) if config.exists() else "pi05")

@@ -40,7 +40,7 @@ def torch_bilinear(source: int, target: int) -> tuple[NDArray[np.int64], Floats]
 def letterbox(
     height: int, width: int, side: int, filter: Filter, centered: bool = True
 ) -> NDArray[np.float32]:
-    """Fit into a square: centred, the odd pixel of padding last, or else bottom right. See `Frame.filters`."""
+    """Fit into a square: centred, the odd pixel of padding last, or bottom right. See `Frame.filters`."""
     ratio = max(width / side, height / side)
     axes = [filter(length, int(length / ratio)) for length in (height, width)]
     table = np.zeros((2, side, 1 + max(weights.shape[1] for _, weights in axes)), np.float32)

@@ -12,6 +12,7 @@ import tokenizers
 
 from qi_models.errors import LoadError
 from qi_models.files import first_line
+from qi_models.sources import fetch_hub_file
 
 
 class Tokenizer(NamedTuple):
@@ -21,8 +22,14 @@ class Tokenizer(NamedTuple):
     size: int
 
 
-def find_tokenizer(given: Path | None, checkpoint: Path, hub_id: str, names: tuple[str, ...]) -> Tokenizer:
-    """Look where the user says, else in the checkpoint, in the hub's cache, then on the hub."""
+def find_tokenizer(
+    given: Path | None,
+    checkpoint: Path,
+    hub_id: str,
+    names: tuple[str, ...],
+    download: Callable[[], Path] | None = None,
+) -> Tokenizer:
+    """Look where the user says, else in the checkpoint, the hub's cache, then `download` or the hub."""
     if given and given.is_file():
         return read_tokenizer(given)
     folder = given or checkpoint / "tokenizer"
@@ -33,17 +40,13 @@ def find_tokenizer(given: Path | None, checkpoint: Path, hub_id: str, names: tup
         raise LoadError(f"--tokenizer {given} is neither a file nor a folder with {' or '.join(names)}")
     try:
         cached = (huggingface_hub.try_to_load_from_cache(hub_id, name) for name in names)
-        found = next((path for path in cached if isinstance(path, str)), None)
-        if not found:
-            # The download itself retries for long; this fails at once when there is no network.
-            huggingface_hub.get_hf_file_metadata(huggingface_hub.hf_hub_url(hub_id, names[0]), timeout=5)
-            found = huggingface_hub.hf_hub_download(hub_id, names[0])
-    except Exception as error:  # The hub's client passes on the errors of whichever HTTP library it uses.
+        found = next((Path(path) for path in cached if isinstance(path, str)), None)
+        found = found or (download() if download else fetch_hub_file(hub_id, names[0]))
+    except (LoadError, ValueError) as error:
         raise LoadError(
-            f"no tokenizer: {folder / names[0]} is missing and the hub did not give {hub_id} "
-            f"({first_line(error)}). Pass --tokenizer PATH, or accept that model's licence and set HF_TOKEN"
+            f"no tokenizer: {folder / names[0]} is missing, and {error}. Pass --tokenizer PATH"
         ) from error
-    return read_tokenizer(Path(found))
+    return read_tokenizer(found)
 
 
 def read_tokenizer(path: Path) -> Tokenizer:

@@ -1,12 +1,13 @@
 """Sources of named tensors, read one at a time."""
 
 import math
+import os
 import zlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -14,6 +15,7 @@ from torch import Tensor
 
 from qi_kernels.ops import Ops, Weight
 from qi_models.errors import LoadError
+from qi_models.files import Stored, read_json, stamp
 
 T = TypeVar("T")
 Shapes = dict[str, tuple[int, ...]]
@@ -30,50 +32,88 @@ def with_biases(weights: Shapes) -> Shapes:
 class Tensors(Protocol):
     shapes: Shapes
 
+    @property
+    def files(self) -> Sequence[Path]: ...
+
     def read(self, name: str, device: torch.device, dtype: torch.dtype) -> Tensor: ...
 
 
+def expect(found: Shapes, expected: Shapes, source: Path) -> None:
+    faults = {
+        "missing": [name for name in expected if name not in found],
+        "unexpected": [name for name in found if name not in expected],
+        "misshapen": [
+            f"{name} is {list(found[name])}, expected {list(shape)}"
+            for name, shape in expected.items()
+            if found.get(name, shape) != shape
+        ],
+    }
+    listed = [f"{len(names)} {kind} ({'; '.join(names[:3])})" for kind, names in faults.items() if names]
+    if listed:
+        raise LoadError(f"{source} has the wrong tensors: {', '.join(listed)}")
+
+
+def shares_memory(device: torch.device) -> bool:
+    return device.type == "cuda" and bool(torch.cuda.get_device_properties(device).is_integrated)
+
+
+def release_pages(paths: Iterable[Path], device: torch.device) -> None:
+    """On a Jetson, a page cache full of the checkpoint can make the GPU's allocations fail."""
+    for path in paths if shares_memory(device) else ():
+        with path.open("rb") as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+class ShardIndex(Stored):
+    weight_map: dict[str, str]
+
+
 class TensorFile:
-    """A safetensors file, under the names that `rename` gives. It leaves out tensors that are never used."""
+    """A safetensors file or its shards, under the names that `rename` gives. It leaves out the unused."""
 
     def __init__(self, path: Path, rename: Callable[[list[str]], dict[str, str]] | None = None) -> None:
-        self.path = path
-        if not path.is_file():
-            raise LoadError(f"{path} is missing")
-        try:
-            self._file = safe_open(path, "pt")
-        except (SafetensorError, OSError) as error:
-            raise LoadError(f"{path} is unreadable, cut short, or only a Git LFS pointer: {error}") from error
-        keys = self._file.keys()
-        self._stored = rename(keys) if rename else {key: key for key in keys}
-        self.shapes = {
-            name: tuple(self._file.get_slice(key).get_shape()) for name, key in self._stored.items()
-        }
+        index = path.with_name(f"{path.name}.index.json")
+        self.path, self.files = path, [path]
+        if index.exists() and not path.exists():
+            shards = sorted(set(read_json(index, ShardIndex).weight_map.values()))
+            self.path, self.files = index, [path.parent / Path(shard).name for shard in shards]
+        self._stamps: dict[Path, str] = {}
+        self._homes: dict[str, Path] = {}
+        self._types: dict[str, str] = {}
+        shapes = {}
+        for shard in self.files:
+            with self._open(shard) as file:
+                for key in file.keys():  # noqa: SIM118
+                    if self._homes.setdefault(key, shard) != shard:
+                        raise LoadError(f"{key} is in both {self._homes[key]} and {shard}")
+                    header = file.get_slice(key)
+                    shapes[key], self._types[key] = tuple(header.get_shape()), header.get_dtype()
+        self.stored = rename(list(shapes)) if rename else {key: key for key in shapes}
+        self.shapes = {name: shapes[key] for name, key in self.stored.items()}
 
-    def dtype(self, name: str) -> str:
-        return self._file.get_slice(self._stored[name]).get_dtype()
+    def require_floats(self) -> None:
+        for key in self.stored.values():
+            if self._types[key] not in ("F64", "F32", "F16", "BF16"):
+                raise LoadError(f"{self._homes[key]}: {key} is quantised or integer ({self._types[key]})")
 
     def read(self, name: str, device: torch.device, dtype: torch.dtype) -> Tensor:
-        # Always a copy: a view of the file would change if the file did.
-        return self._file.get_tensor(self._stored[name]).to(device, dtype, copy=True)
+        key = self.stored[name]
+        # The file is mapped for this tensor alone, so that those read before it take no memory.
+        with self._open(self._homes[key]) as file:
+            # Always a copy: a view would change if the file did. A GPU converts sooner than its host.
+            tensor = file.get_tensor(key).to(device).to(dtype, copy=device.type == "cpu")
+        release_pages([self._homes[key]], device)
+        return tensor
 
-    def expect(self, expected: Mapping[str, tuple[int, ...]]) -> None:
-        shared = [name for name in expected if name in self.shapes]
-        faults = {
-            "missing": [name for name in expected if name not in self.shapes],
-            "unexpected": [self._stored[name] for name in self.shapes if name not in expected],
-            "misshapen": [
-                f"{name} is {list(self.shapes[name])}, expected {list(expected[name])}"
-                for name in shared
-                if self.shapes[name] != expected[name]
-            ],
-            "quantised or integer": [
-                name for name in shared if self.dtype(name) not in ("F64", "F32", "F16", "BF16")
-            ],
-        }
-        found = [f"{len(names)} {kind} ({'; '.join(names[:3])})" for kind, names in faults.items() if names]
-        if found:
-            raise LoadError(f"{self.path} has the wrong tensors: {', '.join(found)}")
+    def _open(self, path: Path) -> Any:
+        if not path.is_file():
+            raise LoadError(f"{path} is missing")
+        if self._stamps.setdefault(path, now := stamp([path])) != now:
+            raise LoadError(f"{path} has changed since it was opened")
+        try:
+            return safe_open(path, "pt")
+        except (SafetensorError, OSError) as error:
+            raise LoadError(f"{path} is unreadable, cut short, or only a Git LFS pointer: {error}") from error
 
 
 @dataclass
@@ -82,6 +122,7 @@ class RandomTensors:
 
     shapes: Shapes
     around_one: Callable[[str], bool]
+    files: Sequence[Path] = ()
 
     def read(self, name: str, device: torch.device, dtype: torch.dtype) -> Tensor:
         shape = self.shapes[name]
@@ -101,6 +142,8 @@ class Loader:
     ops: Ops
     resident: bool = True
     on_read: Callable[[int, int], None] | None = None
+    looped: tuple[str, ...] = ()
+    """The prefixes of what runs at every step. That is kept even when the rest is not resident."""
     prefix: str = ""
     seen: set[str] = field(default_factory=set)
 
@@ -118,7 +161,7 @@ class Loader:
 
     def hold(self, load: Callable[..., T], *arguments: object) -> Callable[[], T]:
         """Load now and keep, or, unless resident, afresh at each use."""
-        if not self.resident:
+        if not (self.resident or self.prefix.startswith(self.looped)):
             return partial(load, *arguments)
         loaded = load(*arguments)
         return lambda: loaded

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from qi_models.interface import Floats
+from qi_models.interface import Floats, Ranges
 
 
 class Joints:
@@ -16,6 +16,10 @@ class Joints:
         """The inverse of `to_robot`."""
         return actions
 
+    def state_range(self, in_model: Ranges) -> Ranges:
+        """In the robot's units."""
+        return in_model
+
 
 class AlohaJoints(Joints):
     """Four joints turn the other way. The grippers report a linear opening and are commanded by angle,
@@ -24,23 +28,44 @@ class AlohaJoints(Joints):
     SIGNS = np.array([1.0, -1, -1, 1, 1, 1, 1] * 2)
     GRIPPERS = slice(6, None, 7)
     ARM, HORN = 0.036, 0.022
+    CLOSED, OPEN = 0.01844, 0.058
+    CLOSED_COMMAND, OPEN_COMMAND = -0.6213, 1.491
+    ZERO, STATE_SPAN, ACTION_SPAN = 0.5476, 1.6296 - 0.5476, 1.0
+    """A gripper's angle is ZERO + SPAN * the model's value."""
 
     def to_model(self, state: Floats) -> Floats:
         state = state * self.SIGNS
-        opening = state[self.GRIPPERS] * (0.058 - 0.01844) + 0.01844
+        opening = state[self.GRIPPERS] * (self.OPEN - self.CLOSED) + self.CLOSED
         sine = (self.HORN**2 + opening**2 - self.ARM**2) / (2 * self.HORN * opening)
-        state[self.GRIPPERS] = (np.arcsin(sine.clip(-1, 1)) - 0.5476) / (1.6296 - 0.5476)
+        state[self.GRIPPERS] = (np.arcsin(sine.clip(-1, 1)) - self.ZERO) / self.STATE_SPAN
         return state
 
     def to_robot(self, actions: Floats) -> Floats:
         actions = actions * self.SIGNS
-        actions[:, self.GRIPPERS] = (actions[:, self.GRIPPERS] + 0.5476 + 0.6213) / (1.491 + 0.6213)
+        angle = actions[:, self.GRIPPERS] * self.ACTION_SPAN + self.ZERO
+        actions[:, self.GRIPPERS] = (angle - self.CLOSED_COMMAND) / (self.OPEN_COMMAND - self.CLOSED_COMMAND)
         return actions
 
     def from_robot(self, actions: Floats) -> Floats:
         actions = actions * self.SIGNS
-        actions[:, self.GRIPPERS] = actions[:, self.GRIPPERS] * (1.491 + 0.6213) - 0.5476 - 0.6213
+        angle = actions[:, self.GRIPPERS] * (self.OPEN_COMMAND - self.CLOSED_COMMAND) + self.CLOSED_COMMAND
+        actions[:, self.GRIPPERS] = (angle - self.ZERO) / self.ACTION_SPAN
         return actions
+
+    def state_range(self, in_model: Ranges) -> Ranges:
+        if not in_model:
+            return ()
+        ends = np.array(in_model).T * self.SIGNS
+        angle = (ends[:, self.GRIPPERS] * self.STATE_SPAN + self.ZERO).clip(-np.pi / 2, np.pi / 2)
+        opening = self.HORN * np.sin(angle) + np.sqrt(self.ARM**2 - (self.HORN * np.cos(angle)) ** 2)
+        ends[:, self.GRIPPERS] = (opening - self.CLOSED) / (self.OPEN - self.CLOSED)
+        return tuple(zip(ends.min(0).tolist(), ends.max(0).tolist(), strict=True))
+
+
+class LegacyAlohaJoints(AlohaJoints):
+    """LeRobot 0.3's `adapt_to_pi_aloha`."""
+
+    ZERO, STATE_SPAN, ACTION_SPAN = 0.4, 1.1, 1.1
 
 
 class UnitreeJoints(Joints):

@@ -1,180 +1,177 @@
-"""openpi's PyTorch checkpoints. They record neither robot nor prompt format, so a config is named."""
+"""How openpi processes observations. Its checkpoints record neither robot nor prompt format, so the user
+names a config or describes the robot."""
 
-from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Any
 
 import numpy as np
-from pydantic import BaseModel, Field
 
 from qi_kernels.frames import Canvas
+from qi_models import buckets
 from qi_models.errors import LoadError
-from qi_models.files import read_json
+from qi_models.files import Stored, read_json
 from qi_models.interface import Camera, Options, Signature
 from qi_models.normalize import Normalizer, check_statistics
 from qi_models.pi import prompt
 from qi_models.pi.joints import AlohaJoints, Joints, UnitreeJoints
 from qi_models.pi.processor import PiProcessor
 from qi_models.pi.tensors import Sizes
+from qi_models.robot import BUILT_IN, Count, Openpi, Robot, is_file, read_robot
 from qi_models.tokenizer import Tokenizer, find_tokenizer
 
 SLOTS = ("base_0_rgb", "left_wrist_0_rgb", "right_wrist_0_rgb")
+CONVENTIONS = {"none": Joints, "aloha": AlohaJoints, "unitree_g1": UnitreeJoints}
+TOKENIZER = "gs://big_vision/paligemma_tokenizer.model"
+TOKENIZER_FILES = ("tokenizer.model", "paligemma_tokenizer.model", "tokenizer.json")
 EPSILON = 1e-6
 
-
-@dataclass(frozen=True)
-class Config:
-    robot: str
-    asset: str
-    state_dim: int
-    action_dim: int
-    cameras: tuple[Literal["required", "optional"], ...] = ("required", "required")
-    horizon: int = 50
-    relative: tuple[int, ...] = ()
-    joints: type[Joints] = Joints
-    state_in_prompt: bool = True
-    """For pi0.5 alone."""
-    default_prompt: str | None = None
-    max_tokens: int | None = None
-    """Where it is not the family's."""
-
-
-THREE_CAMERAS: tuple[Literal["required", "optional"], ...] = ("required", "optional", "optional")
-LIBERO = Config("libero", "physical-intelligence/libero", 8, 7)
-DROID = Config("droid", "droid", 8, 8)
-DROID_POSITIONS = replace(DROID, relative=tuple(range(7)))
-ALOHA = Config(
-    "aloha", "trossen", 14, 14, THREE_CAMERAS, relative=(*range(6), *range(7, 13)), joints=AlohaJoints
-)
-UNITREE = Config(
-    "unitree_g1",
-    "unitree_g1",
-    16,
-    16,
-    THREE_CAMERAS,
-    relative=(*range(7), *range(8, 15)),
-    joints=UnitreeJoints,
-)
-CONFIGS = {
-    "pi0_libero": replace(LIBERO, relative=tuple(range(6))),
-    "pi05_libero": replace(LIBERO, horizon=10, state_in_prompt=False),
-    "pi0_droid": replace(DROID, horizon=10),
-    "pi05_droid": replace(DROID, horizon=15),
-    "pi05_droid_finetune": replace(DROID, horizon=16),
-    "pi05_full_droid_finetune": replace(DROID_POSITIONS, horizon=16),
-    "pi05_droid_jointpos_polaris": replace(DROID_POSITIONS, horizon=15),
-    "pi0_droid_jointpos_polaris": replace(DROID_POSITIONS, horizon=10, max_tokens=100),
-    "pi0_droid_jointpos_100k_polaris": replace(DROID_POSITIONS, horizon=10, max_tokens=100),
-    "pi0_aloha": ALOHA,
-    "pi05_aloha": ALOHA,
-    "pi0_aloha_towel": replace(ALOHA, default_prompt="fold the towel"),
-    "pi0_aloha_tupperware": replace(
-        ALOHA, default_prompt="open the tupperware and put the food on the plate"
+LIBERO_DELTAS = {"horizon": 50, "delta": ("dx", "dy", "dz", "drx", "dry", "drz")}
+DROID_POSITIONS = {"delta": tuple(f"joint{number}" for number in range(1, 8))}
+SIMULATION = "lerobot/aloha_sim_transfer_cube_human"
+CONFIGS: dict[str, tuple[str, dict[str, Any]]] = {
+    "pi0_libero": ("libero", LIBERO_DELTAS),
+    "pi0_libero_low_mem_finetune": ("libero", LIBERO_DELTAS),
+    "pi05_libero": ("libero", {}),
+    "pi0_droid": ("droid", {"horizon": 10}),
+    "pi05_droid": ("droid", {}),
+    "pi05_droid_finetune": ("droid", {"horizon": 16}),
+    "pi05_full_droid_finetune": ("droid", DROID_POSITIONS | {"horizon": 16}),
+    "pi05_droid_jointpos_polaris": ("droid", DROID_POSITIONS),
+    "pi0_droid_jointpos_polaris": ("droid", DROID_POSITIONS | {"horizon": 10, "max_tokens": 100}),
+    "pi0_droid_jointpos_100k_polaris": ("droid", DROID_POSITIONS | {"horizon": 10, "max_tokens": 100}),
+    "pi0_aloha": ("aloha", {}),
+    "pi05_aloha": ("aloha", {}),
+    "pi0_aloha_towel": ("aloha", {"default_prompt": "fold the towel"}),
+    "pi0_aloha_tupperware": (
+        "aloha",
+        {"default_prompt": "open the tupperware and put the food on the plate"},
     ),
-    "pi0_aloha_pen_uncap": replace(ALOHA, default_prompt="uncap the pen"),
-    "pi05_aloha_pen_uncap": replace(ALOHA, default_prompt="uncap the pen"),
-    "pi0_aloha_sim": replace(
-        ALOHA, asset="lerobot/aloha_sim_transfer_cube_human", relative=(), default_prompt="Transfer cube"
-    ),
-    "pi0_unitree_g1": UNITREE,
-    "pi05_unitree_g1": UNITREE,
+    "pi0_aloha_pen_uncap": ("aloha", {"default_prompt": "uncap the pen"}),
+    "pi05_aloha_pen_uncap": ("aloha", {"default_prompt": "uncap the pen"}),
+    "pi0_aloha_sim": ("aloha", {"statistics": SIMULATION, "delta": (), "default_prompt": "Transfer cube"}),
+    "pi0_unitree_g1": ("unitree_g1", {}),
+    "pi05_unitree_g1": ("unitree_g1", {}),
 }
+"""Each is a built-in robot, and what differs from the [openpi] table of its file."""
 
 
-class Recorded(BaseModel):
+class Recorded(Stored):
     """What openpi's converter writes to config.json."""
 
-    action_horizon: Annotated[int, Field(ge=1, le=1024)] | None = None
+    action_horizon: Count | None = None
 
 
-class Statistics(BaseModel):
+class Statistics(Stored):
     mean: list[float]
     std: list[float]
     q01: list[float] | None = None
     q99: list[float] | None = None
 
 
-class StatisticsFile(BaseModel):
+class StatisticsFile(Stored):
     norm_stats: dict[str, Statistics]
 
 
-def find_config(preset: str | None, family: str) -> Config:
+def find_robot(preset: str | None, family: str) -> Robot:
+    if preset and is_file(preset):
+        robot = read_robot(preset)
+        if family == "pi05" and _training(robot).state_in_prompt is None:
+            raise LoadError(
+                f"{preset}: pi0.5 needs openpi.state_in_prompt, the config's discrete_state_input"
+            )
+        return robot
     name = preset if preset in CONFIGS else f"{family}_{preset}"
     if name not in CONFIGS or not name.startswith(f"{family}_"):
-        robots = dict.fromkeys(config.robot for config in CONFIGS.values())
-        choices = ", ".join([*robots, *(name for name in CONFIGS if name.startswith(f"{family}_"))])
+        choices = ", ".join([*BUILT_IN, *(name for name in CONFIGS if name.startswith(f"{family}_"))])
         fault = f"--preset {preset} does not fit" if preset else "--preset is needed for"
-        raise LoadError(f"{fault} this {family} model in openpi's format; choose from {choices}")
-    return CONFIGS[name]
+        raise LoadError(
+            f"{fault} this {family} model in openpi's format; choose from {choices}, or FILE.toml"
+        )
+    built_in, changes = CONFIGS[name]
+    return read_robot(built_in).trained_with(**changes)
 
 
 def read_processor(folder: Path, sizes: Sizes, options: Options) -> PiProcessor:
-    config = find_config(options.preset, sizes.family)
-    recorded = folder / "config.json"
-    horizon = read_json(recorded, Recorded).action_horizon if recorded.exists() else None
-    if horizon and horizon != config.horizon:
-        # A different horizon may be the only sign of a config whose actions mean something else.
-        rivals = [
-            name
-            for name, other in CONFIGS.items()
-            if name.startswith(f"{sizes.family}_") and (other.robot, other.horizon) == (config.robot, horizon)
-        ]
-        if rivals:
-            raise LoadError(f"{recorded} records a horizon of {horizon}: use --preset {' or '.join(rivals)}")
-        config = replace(config, horizon=horizon)
-
-    path = _find_statistics(folder / "assets", config)
+    if options.lerobot_version:
+        raise LoadError(f"--lerobot-version is for LeRobot's checkpoints, and {folder} is openpi's")
+    robot = _with_recorded_horizon(find_robot(options.preset, sizes.family), folder, sizes.family)
+    path = _find_statistics(folder / "assets", robot, options.statistics)
     statistics = read_json(path, StatisticsFile).norm_stats
     state, actions = (
-        _normalizer(statistics.get(key), f"{key!r} in {path}", dim, quantiles=sizes.family == "pi05")
-        for key, dim in (("state", config.state_dim), ("actions", config.action_dim))
+        _normalizer(statistics.get(key), f"{key!r} in {path}", len(names), quantiles=sizes.family == "pi05")
+        for key, names in (("state", robot.state_names), ("actions", robot.actions.names))
     )
-    names = ("tokenizer.model", "paligemma_tokenizer.model", "tokenizer.json")
-    tokenizer = find_tokenizer(options.tokenizer, folder, prompt.PALIGEMMA, names)
-    return make_processor(config, sizes, tokenizer, state, actions)
+    download = partial(buckets.fetch, TOKENIZER, options.cache_dir)
+    tokenizer = find_tokenizer(options.tokenizer, folder, prompt.PALIGEMMA, TOKENIZER_FILES, download)
+    return make_processor(robot, sizes, tokenizer, state, actions)
 
 
 def make_processor(
-    config: Config, sizes: Sizes, tokenizer: Tokenizer, state: Normalizer, actions: Normalizer
+    robot: Robot, sizes: Sizes, tokenizer: Tokenizer, state: Normalizer, actions: Normalizer
 ) -> PiProcessor:
-    side, is_pi05 = sizes.image_side, sizes.family == "pi05"
+    training, side, is_pi05 = _training(robot), sizes.image_side, sizes.family == "pi05"
     cameras = tuple(
-        Camera((slot,), (side, side), presence) for slot, presence in zip(SLOTS, config.cameras, strict=False)
+        Camera((slot,), (side, side), "optional" if key in training.optional_cameras else "required")
+        for slot in SLOTS
+        if (key := robot.key_of(slot))
     )
-    noise_shape = (config.horizon, sizes.action_width)
+    if not cameras:
+        raise LoadError(f"{robot.name}: no camera goes to one of openpi's: {', '.join(SLOTS)}")
+    dims, noise_shape = (len(state.origin), len(actions.origin)), (training.horizon, sizes.action_width)
     return PiProcessor(
         sizes,
-        Signature(
-            cameras,
-            ("state",),
-            config.state_dim,
-            config.action_dim,
-            noise_shape,
-            config.robot,
-            config.default_prompt,
-        ),
+        Signature(cameras, ("state",), *dims, noise_shape, robot, training.default_prompt),
         Canvas(side, sizes.vision.patch, pad=-1.0, quantized=True),
         tokenizer,
-        prompt.with_state if is_pi05 and config.state_in_prompt else prompt.openpi_task,
-        max_tokens=config.max_tokens or (200 if is_pi05 else 48),
+        prompt.with_state if is_pi05 and training.state_in_prompt else prompt.openpi_task,
+        max_tokens=training.max_tokens or (200 if is_pi05 else 48),
         state_normalizer=state,
         action_normalizer=actions,
-        relative=config.relative,
-        joints=config.joints(),
+        relative=tuple(index for index, name in enumerate(robot.actions.names) if name in training.delta),
+        joints=CONVENTIONS[training.convention](),
     )
 
 
-def _find_statistics(assets: Path, config: Config) -> Path:
+def _training(robot: Robot) -> Openpi:
+    if not robot.openpi:
+        raise LoadError(f"{robot.name} needs an [openpi] table for this checkpoint, with horizon and delta")
+    return robot.openpi
+
+
+def _with_recorded_horizon(robot: Robot, folder: Path, family: str) -> Robot:
+    path, stated = folder / "config.json", _training(robot).horizon
+    horizon = read_json(path, Recorded).action_horizon if path.exists() else None
+    if horizon in (None, stated):
+        return robot
+    if is_file(robot.name):
+        raise LoadError(f"{path} records a horizon of {horizon}, and {robot.name} says {stated}")
+    # A different horizon may be the only sign of a config whose actions mean something else.
+    names = (
+        name for name, (other, _) in CONFIGS.items() if name.startswith(f"{family}_") and other == robot.name
+    )
+    if rivals := [name for name in names if _training(find_robot(name, family)).horizon == horizon]:
+        raise LoadError(f"{path} records a horizon of {horizon}: use --preset {' or '.join(rivals)}")
+    return robot.trained_with(horizon=horizon)
+
+
+def _find_statistics(assets: Path, robot: Robot, chosen: str | None) -> Path:
     found = {
         path.parent.relative_to(assets).as_posix(): path for path in sorted(assets.rglob("norm_stats.json"))
     }
-    if config.asset in found:
-        return found[config.asset]
-    # A fine-tune's one set is named after its own data. Another config's set means that the preset is wrong.
-    if len(found) == 1 and not any(other.asset in found for other in CONFIGS.values()):
-        return found.popitem()[1]
-    others = f"; there are statistics for {', '.join(found)}" if found else ""
-    raise LoadError(f"the statistics {assets / config.asset / 'norm_stats.json'} are missing{others}")
+    wanted = chosen or _training(robot).statistics
+    if wanted in found:
+        return found[wanted]
+    if len(found) == 1:
+        # A fine-tune's one set is named after its own data. A stock set means that the preset is wrong.
+        stock = {SIMULATION, *(_training(read_robot(name)).statistics for name in BUILT_IN)}
+        if not wanted or not (chosen or is_file(robot.name) or stock & set(found)):
+            return found.popitem()[1]
+    missing = (
+        f"{assets / wanted / 'norm_stats.json'} are missing" if wanted else f"in {assets} are not one set"
+    )
+    others = f"; choose with --statistics from {', '.join(found)}" if found else ""
+    raise LoadError(f"the statistics {missing}{others}")
 
 
 def _normalizer(statistics: Statistics | None, name: str, dim: int, quantiles: bool) -> Normalizer:

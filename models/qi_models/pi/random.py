@@ -38,11 +38,11 @@ def random_tensors(sizes: Sizes) -> RandomTensors:
 
 def random_processor(sizes: Sizes, options: Options) -> PiProcessor:
     """With a preset, openpi's config for it. Without, two cameras under LeRobot's kind of names."""
-    config = openpi.find_config(options.preset or "libero", sizes.family)
+    robot = openpi.find_robot(options.preset or "libero", sizes.family)
     if not options.preset:
-        config = replace(config, state_in_prompt=True, relative=())
-    state, actions = Normalizer.identity(config.state_dim), Normalizer.identity(config.action_dim)
-    processor = openpi.make_processor(config, sizes, hashing_tokenizer(sizes.vocabulary), state, actions)
+        robot = robot.trained_with(state_in_prompt=True, delta=())
+    state, actions = (Normalizer.identity(len(names)) for names in (robot.state_names, robot.actions.names))
+    processor = openpi.make_processor(robot, sizes, hashing_tokenizer(sizes.vocabulary), state, actions)
     if options.preset:
         return processor
     cameras = tuple(Camera((f"observation.images.{name}",), (224, 224)) for name in ("top", "wrist"))

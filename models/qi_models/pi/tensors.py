@@ -8,7 +8,7 @@ from pathlib import Path
 from qi_models.errors import LoadError
 from qi_models.layers.gemma import GemmaSizes
 from qi_models.layers.siglip import SiglipSizes
-from qi_models.weights import Shapes, TensorFile, with_biases
+from qi_models.weights import Shapes, expect, with_biases
 
 VISION = "paligemma_with_expert.paligemma.model.vision_tower.vision_model"
 PROJECTOR = "paligemma_with_expert.paligemma.model.multi_modal_projector.linear"
@@ -24,6 +24,9 @@ SPELLINGS = (
     (r"paligemma\.language_model\.model", "paligemma.model.language_model"),
     (r"paligemma\.(vision_tower|multi_modal_projector)", r"paligemma.model.\1"),
     (r"vision_tower\.(?!vision_model)", "vision_tower.vision_model."),
+)
+UNREAD = (
+    r"paligemma_with_expert\.\w+\.lm_head\.|(normalize_inputs|normalize_targets|unnormalize_outputs)\.buffer_"
 )
 
 
@@ -70,44 +73,44 @@ class Sizes:
         )
 
 
+def canonical_name(key: str) -> str | None:
+    """None for what the network never reads: the language heads, and LeRobot 0.3's statistics."""
+    for pattern, replacement in SPELLINGS:
+        key = re.sub(pattern, replacement, key)
+    return None if re.match(UNREAD, key) else key
+
+
 def canonical_names(keys: list[str]) -> dict[str, str]:
-    if any(key.startswith("normalize_inputs.") for key in keys):
-        raise LoadError("the checkpoint is from LeRobot 0.3 or earlier; Qi reads those from 0.4 on")
     stored: dict[str, str] = {}
     for key in keys:
-        name = key
-        for pattern, replacement in SPELLINGS:
-            name = re.sub(pattern, replacement, name)
-        if stored.setdefault(name, key) != key:
+        if (name := canonical_name(key)) and stored.setdefault(name, key) != key:
             raise LoadError(f"the checkpoint has one tensor twice, as {stored[name]} and as {key}")
-    stored.pop("paligemma_with_expert.gemma_expert.lm_head.weight", None)
     # The head stands in for an embedding that was tied to it. Where both are stored, they may differ.
-    if head := stored.pop("paligemma_with_expert.paligemma.lm_head.weight", None):
+    for head in (key for key in keys if re.search(r"paligemma\.(language_model\.)?lm_head\.weight$", key)):
         stored.setdefault(f"{EMBEDDING}.weight", head)
     return stored
 
 
-def open_tensors(folder: Path) -> tuple[TensorFile, Sizes]:
-    file = TensorFile(folder / "model.safetensors", canonical_names)
-    sizes = _measure(file)
-    file.expect(sizes.shapes())
+def check_sizes(shapes: Shapes, source: Path) -> Sizes:
+    sizes = _measure(shapes, source)
+    expect(shapes, sizes.shapes(), source)
     vision = sizes.vision
     if vision.width % VISION_HEADS or math.isqrt(vision.patches) ** 2 != vision.patches:
         raise LoadError(
-            f"{file.path}: the image encoder has width {vision.width} and {vision.patches} patches, "
+            f"{source}: the image encoder has width {vision.width} and {vision.patches} patches, "
             f"expected a multiple of {VISION_HEADS} and a square"
         )
-    return file, sizes
+    return sizes
 
 
-def _measure(file: TensorFile) -> Sizes:
+def _measure(shapes: Shapes, source: Path) -> Sizes:
     def size(name: str, axis: int) -> int:
-        if len(shape := file.shapes.get(f"{name}.weight", ())) <= axis:
-            raise LoadError(f"{file.path}: the tensor {name}.weight is missing or misshapen")
+        if len(shape := shapes.get(f"{name}.weight", ())) <= axis:
+            raise LoadError(f"{source}: the tensor {name}.weight is missing or misshapen")
         return shape[axis]
 
     def depth(prefix: str) -> int:
-        found = (re.match(rf"{re.escape(prefix)}\.layers\.(\d{{1,3}})\.", name) for name in file.shapes)
+        found = (re.match(rf"{re.escape(prefix)}\.layers\.(\d{{1,3}})\.", name) for name in shapes)
         return 1 + max((int(match[1]) for match in found if match), default=0)
 
     # The expert reads the language model's keys layer by layer, so the two share these sizes.
@@ -122,7 +125,7 @@ def _measure(file: TensorFile) -> Sizes:
         size(f"{VISION}.embeddings.patch_embedding", 3),
         size(f"{VISION}.embeddings.position_embedding", 0),
     )
-    adaptive = any(".dense." in name for name in file.shapes)
+    adaptive = any(".dense." in name for name in shapes)
     return Sizes(
         family="pi05" if adaptive else "pi0",
         vision=SiglipSizes(
