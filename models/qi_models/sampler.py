@@ -14,12 +14,14 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from qi_kernels.ops import Ops
+
 Schedule = Literal["linear", "exp", "ones", "zeros"]
 Arrays = dict[str, NDArray[Any]]
 Moment = int | Tensor
 """An index into `Euler.times`: one for all rows, or [batch, rows]."""
 Velocity = Callable[[Tensor, int, Moment], Tensor]
-"""Takes the noisy actions, the step's number and its moment."""
+"""Takes the noisy actions in the model's precision, the step's number and its moment."""
 
 
 class Prefix(NamedTuple):
@@ -90,15 +92,17 @@ class Euler:
         arrays["strides"][:, 0, :rows, 0] += pulls * times
         return arrays
 
-    def sample(self, velocity: Velocity, inputs: Mapping[str, Tensor], steps: int | None = None) -> Tensor:
+    def sample(
+        self, ops: Ops, velocity: Velocity, inputs: Mapping[str, Tensor], steps: int | None = None
+    ) -> Tensor:
         """`inputs` holds the `buffers`. With `steps`, it stops early."""
         actions, committed, pulls, strides = (inputs[n] for n in ("noise", "committed", "pulls", "strides"))
         if self.clamps:
             actions = actions.lerp(committed, pulls[0])
-        for step in range(steps or self.steps):
-            moved = velocity(actions, step, inputs["moments"][step] if self.clamps else step)
-            held = actions if self.clamps else actions.lerp(committed, pulls[step])
-            actions = held.addcmul(strides[step], moved)
+        rounded = actions.to(ops.dtype)
+        for step in range(self.steps)[:steps]:
+            moved = velocity(rounded, step, inputs["moments"][step] if self.clamps else step)
+            actions, rounded = ops.flow_step(actions, moved, committed, pulls[step], strides[step])
         return actions
 
     @cached_property

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from qi_kernels.ops import Span, Stream, Weight
+from qi_kernels.ops import Span, Stream, Vector, Weight, pick
 from qi_models.sampler import Moment
 from qi_models.weights import Loader, Shapes, with_biases
 
@@ -55,7 +55,7 @@ class Norm(NamedTuple):
 
 
 def plain_norms(load: Loader, sizes: GemmaSizes, moments: int = 1) -> list[Norm]:
-    return [Norm((1 + load.floats(f"{name}.weight")).expand(moments, -1)) for name in sizes.norm_names()]
+    return [Norm((1 + load.floats(f"{name}.weight")).repeat(moments, 1)) for name in sizes.norm_names()]
 
 
 def adaptive_norms(load: Loader, sizes: GemmaSizes, conditions: Tensor) -> list[Norm]:
@@ -106,11 +106,11 @@ class Gemma:
             q = ops.rotary_qkv(stream, layer.qkv.at(moment), self.angles, cache, context.place)
             mixed = ops.attend(q, cache[:, :, :1], cache[:, :, 1:], context.seen, context.lead)
             stream = ops.add_linear(
-                stream.values, mixed, layer.out, second.scale[moment], _gate(first, moment)
+                stream.values, mixed, layer.out, pick(second.scale, moment), _gate(first, moment)
             )
             hidden = ops.gated_linear(stream, layer.gate_up.at(moment))
             stream = ops.add_linear(
-                stream.values, hidden, layer.down, following.scale[moment], _gate(second, moment)
+                stream.values, hidden, layer.down, pick(following.scale, moment), _gate(second, moment)
             )
         return stream
 
@@ -128,5 +128,5 @@ class Gemma:
         )
 
 
-def _gate(norm: Norm, moment: Moment) -> Tensor | None:
-    return None if norm.gate is None else norm.gate[moment]
+def _gate(norm: Norm, moment: Moment) -> Vector | None:
+    return None if norm.gate is None else pick(norm.gate, moment)

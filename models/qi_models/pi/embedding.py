@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from qi_kernels.ops import Stream
+from qi_kernels.ops import Stream, pick
 from qi_models.layers.gemma import GemmaSizes, adaptive_norms, plain_norms
 from qi_models.pi.tensors import EXPERT
 from qi_models.sampler import Moment
@@ -36,9 +36,7 @@ class Pi05Embedding:
         self.actions = self.ops.pack(*load.affine("action_in_proj"))
 
     def __call__(self, actions: Tensor, state: Tensor | None, moment: Moment) -> Stream:
-        return self.ops.add_linear(
-            None, actions.to(self.ops.dtype), self.actions, self.norms[0].scale[moment]
-        )
+        return self.ops.add_linear(None, actions, self.actions, pick(self.norms[0].scale, moment))
 
 
 class Pi0Embedding:
@@ -59,8 +57,8 @@ class Pi0Embedding:
         self.mix_out = self.ops.pack(*load.affine("time_mlp_out"))
 
     def __call__(self, actions: Tensor, state: Tensor | None, moment: Moment) -> Stream:
-        ops, scale = self.ops, self.norms[0].scale[moment]
-        hidden = ops.linear(actions.to(ops.dtype), self.mix_in.at(moment), "silu")
+        ops, scale = self.ops, pick(self.norms[0].scale, moment)
+        hidden = ops.linear(actions, self.mix_in.at(moment), "silu")
         stream = ops.add_linear(None, hidden, self.mix_out, scale)
         if state is None:
             return stream

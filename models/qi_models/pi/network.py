@@ -19,6 +19,10 @@ from qi_models.sampler import Euler, Moment
 from qi_models.weights import Loader
 
 BRIEF_DEPTH = 3
+BRIEF_STEPS = 2
+"""pi0's first step has one more row than the others."""
+BRIEF_EXPERT_DEPTH = 8
+"""More weights than the L2 cache holds."""
 
 
 class Variant(NamedTuple):
@@ -101,10 +105,12 @@ class PiNetwork:
             context = Context(
                 self.cache[:, :, : self._positions(variant)], place, Span(length, end), lead, moment
             )
-            return self.ops.linear(self.expert(stream, context), self.head.at(moment))[:, lead:]
+            return self.ops.linear(
+                self.expert(stream, context, BRIEF_EXPERT_DEPTH if brief else None), self.head.at(moment)
+            )[:, lead:]
 
         def action(_: Tensor) -> Tensor:
-            return self.sampler.sample(velocity, inputs, 1 if brief else None)
+            return self.sampler.sample(self.ops, velocity, inputs, BRIEF_STEPS if brief else None)
 
         return {"vision": vision, "language": language, "action": action}
 
