@@ -23,7 +23,7 @@ from qi_server.client import Controller, Refused, connect
 from qi_server.samples import sample_observation
 
 STREAM = Subprotocol("qi.stream.v1")
-UNREAD_ANSWERS = 20_000
+UNREAD_ANSWERS = 1_000_000
 HELD = ("qi_clients", "process_open_fds")
 """What must return to its level once a fault's clients are gone."""
 
@@ -43,13 +43,15 @@ class Faults:
         return {fault.__name__.replace("_", " "): partial(self._survive, fault) for fault in faults}
 
     async def slow_reader(self) -> None:
-        """Sends on and on, and reads nothing, until cut off."""
+        """Reads nothing. After some observations it sends what is quickly refused, until it is cut off."""
+        refused = wire.pack({"type": "reset", "unknown field " * 5: 0})
         async with self._client(streaming=True) as client:
             client.transport.pause_reading()
             with suppress(ConnectionClosed):
                 for number in range(UNREAD_ANSWERS):
-                    await client.send(self._message(True, number))
+                    await client.send(self._message(True, number) if number < 100 else refused)
                     await asyncio.sleep(0)
+                raise Broke(f"a client with {UNREAD_ANSWERS} unread answers is still connected")
 
     async def half_sent_message(self) -> None:
         for streaming in (False, True):

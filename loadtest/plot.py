@@ -1,6 +1,7 @@
 """Latency and memory over time."""
 
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
@@ -10,6 +11,7 @@ from loadtest.report import MEMORY, chunks_of, latency_ms
 from loadtest.robots import Outcome
 
 COLUMNS = 300
+BESIDE: dict[str, Any] = {"loc": "upper left", "bbox_to_anchor": (1, 1), "frameon": False}
 
 
 def plot(recording: Recording, path: Path) -> None:
@@ -32,12 +34,12 @@ def plot(recording: Recording, path: Path) -> None:
         top = latency.get_xaxis_transform()
         latency.text(fault["began"] - start, 0.98, fault["name"], transform=top, rotation=90, va="top")
     latency.set(ylabel="round trip, ms", ylim=(0, None))
-    latency.legend(loc="upper right")
+    latency.legend(**BESIDE)
 
     for name, metric in MEMORY.items():
         if points := [(s["began"] - start, s[metric] / 1e6) for s in recording.scrapes if s.get(metric)]:
             seconds, sizes = np.transpose(points)
             memory.plot(seconds, sizes - sizes[0], label=name.removesuffix("_mb").replace("_", " "))
     memory.set(xlabel="seconds", ylabel="growth, MB")
-    memory.legend(loc="upper right", ncols=3)
+    memory.legend(**BESIDE)
     figure.savefig(path, dpi=100)

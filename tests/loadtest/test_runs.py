@@ -83,6 +83,7 @@ def test_the_server_survives_every_fault(tmp_path):
     result, _ = run(tmp_path, "faults", "random:pi05-tiny", *options)
     faults = {fault["name"]: fault for fault in result["faults"]}
     assert [fault["failure"] for fault in faults.values()] == [None] * 5
+    assert faults["slow reader"]["figures"]["slow_reader"] == 1
     assert faults["garbage"]["figures"]["malformed"] > 100
     assert not result["errors"]
     assert result["outcomes"]["chunk"] > 0
