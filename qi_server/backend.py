@@ -1,7 +1,9 @@
 """Which device, precision and operations a model runs on."""
 
+import ctypes
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import psutil
@@ -13,6 +15,7 @@ from qi_models.errors import LoadError
 from qi_server.settings import PolicySettings
 
 PRECISIONS = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+SM_GROUP = 8
 WORKING_SHARE = 0.08
 """Buffers and activations, beside the weights."""
 
@@ -23,17 +26,13 @@ class Backend:
     precision: str
     gpu: Gpu | None = None
     stream: Any = None
-    partition: Any = None
-    """The green context that confines `stream` to some of the SMs. It must outlive the stream."""
 
     @classmethod
     def choose(cls, settings: PolicySettings) -> "Backend":
         if settings.device == "cpu" or not torch.cuda.is_available():
             if settings.device == "cuda" or settings.sms:
-                reason = "it finds no GPU or driver" if torch.version.cuda else "it was built without CUDA"
-                raise LoadError(
-                    f"--device cuda and --sms need a GPU, but torch {torch.__version__} has none in use: {reason}"
-                )
+                reason = "finds no GPU or driver" if torch.version.cuda else "was built without CUDA"
+                raise LoadError(f"--device cuda and --sms need a GPU; torch {torch.__version__} {reason}")
             precision = settings.precision or "fp32"
             return cls(Ops(torch.device("cpu"), PRECISIONS[precision]), precision)
 
@@ -42,16 +41,9 @@ class Backend:
         gpu = Gpu.current(settings.sms, settings.kernels == "portable")
         if gpu.capability < 80:
             raise LoadError(f"{gpu.name} is older than Ampere, which the kernels need; use --device cpu")
-        stream, partition = torch.cuda.Stream(), None
-        if settings.sms:
-            from torch.cuda.green_contexts import GreenContext
-
-            partition = GreenContext.create(settings.sms, torch.cuda.current_device())
-            stream = partition.Stream()
+        stream = _confined_stream(settings.sms) if settings.sms else torch.cuda.Stream()
         precision = settings.precision or "bf16"
-        return cls(
-            TunedOps(torch.device("cuda"), PRECISIONS[precision], gpu), precision, gpu, stream, partition
-        )
+        return cls(TunedOps(torch.device("cuda"), PRECISIONS[precision], gpu), precision, gpu, stream)
 
     def active(self) -> AbstractContextManager[object]:
         """All work for this backend happens inside, in whichever thread."""
@@ -70,3 +62,16 @@ class Backend:
                 f"too little memory: the model needs {needed / 1e9:.1f} GB in {self.precision}, "
                 f"and {free / 1e9:.1f} GB are free on the {self.ops.device.type} device"
             )
+
+
+@cache
+def _confined_stream(sms: int) -> Any:
+    from torch.cuda.green_contexts import GreenContext
+
+    most = Gpu.current().sms
+    if sms % SM_GROUP or sms > most:
+        raise LoadError(f"--sms {sms}: it must be a multiple of {SM_GROUP}, and at most {most}")
+    context: Any = GreenContext.create(sms, torch.cuda.current_device())
+    # Never destroyed: torch aborts if it frees pinned memory that a destroyed context's stream has used.
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(context))
+    return context.Stream()

@@ -1,4 +1,4 @@
-"""Timing calls, here or from a client in another process. It imports no torch, so that process starts quickly."""
+"""Timing calls, here or from a client in another process, which starts quickly for importing no torch."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence

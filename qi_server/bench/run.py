@@ -1,9 +1,11 @@
-"""`qi bench`: time `Policy.infer` and the socket, on the graphs that `qi serve` would run."""
+"""Time `Policy.infer` and the socket, on the graphs that `qi serve` would run."""
 
 import multiprocessing
 import platform
 import resource
+from collections.abc import Sequence
 from concurrent.futures import ProcessPoolExecutor
+from importlib import import_module
 from importlib.metadata import version
 from time import perf_counter
 from typing import Any
@@ -12,12 +14,14 @@ import numpy as np
 import torch
 
 from qi_models.errors import LoadError
+from qi_models.interface import Call
 from qi_models.registry import random_family
+from qi_server.bench.stages import time_ladder, time_stages
+from qi_server.bench.timing import Observations, median_interval, time_calls, time_round_trips
 from qi_server.policy import Policy
 from qi_server.samples import sample_observation
 from qi_server.server import serving
 from qi_server.settings import PolicySettings, ServerSettings
-from qi_server.timing import median_interval, time_calls, time_round_trips
 from qi_server.verify import encode, plain_engine, relative_error, run_calls
 
 OBSERVATIONS = 16
@@ -25,7 +29,12 @@ CHECKED = 2
 
 
 def run_bench(
-    name: str, settings: PolicySettings, shape: str | None, calls: int, frame: tuple[int, int] | None
+    name: str,
+    settings: PolicySettings,
+    shape: str | None,
+    calls: int,
+    frame: tuple[int, int] | None,
+    ladder: bool,
 ) -> dict[str, Any]:
     family, tokens = random_family(name), None
     if shape or (family and not settings.preset):
@@ -40,51 +49,56 @@ def run_bench(
     started = perf_counter()
     policy = Policy(name, settings)
     ready = perf_counter() - started
-    return {"model": name, "shape": shape, "ready_s": ready} | measure(policy, tokens, calls, frame)
-
-
-def measure(
-    policy: Policy, tokens: int | None, calls: int, frame: tuple[int, int] | None = None
-) -> dict[str, Any]:
     observations = make_observations(policy, tokens, frame)
+    checked = encode(policy, observations[:CHECKED])
+    # Memory is read before the later steps, which need more of it than serving does.
+    return (
+        {"model": name, "shape": shape, "precision": policy.backend.precision, "steps": policy.model.steps}
+        | {"calls": calls, "ready_s": ready}
+        | measure_latency(policy, observations, calls)
+        | measure_memory(policy)
+        | measure_error(policy, checked)
+        | time_stages(policy, checked[0])
+        | ({"ladder_ms": time_ladder(policy, checked[0])} if ladder else {})
+        | describe_machine(policy)
+    )
+
+
+def measure_latency(policy: Policy, observations: Observations, calls: int) -> dict[str, Any]:
     with serving(policy, ServerSettings(port=0)) as url:
         times = time_calls(policy.infer, observations, calls)
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as client:
             round_trips = client.submit(time_round_trips, url, observations, calls).result()
     timings = [policy.infer(observation)["policy_timing"] for observation in observations]
-    gpu = policy.backend.gpu
-    peak = (
-        torch.cuda.max_memory_reserved() if gpu else 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    )
-    free, total = torch.cuda.mem_get_info() if gpu else (0, 0)
-
-    checked = encode(policy, observations[:CHECKED])
-    exact = run_calls(plain_engine(policy, torch.float32), checked)
     return {
-        "precision": policy.backend.precision,
-        "steps": policy.model.steps,
-        "calls": calls,
         "p50_ms": np.median(times),
         "p50_ci_ms": median_interval(times),
         "p99_ms": np.quantile(times, 0.99),
         "wire_p50_ms": np.median(round_trips),
         "host_ms": np.median([timing["preprocess_ms"] + timing["postprocess_ms"] for timing in timings]),
         "samples_per_s": 1e3 / np.mean(times),
-        "peak_gb": peak / 1e9,
-        "gpu_used_gb": (total - free) / 1e9,
-        "rel_error": relative_error(run_calls(policy.engine, checked), exact),
-        "plain_rel_error": relative_error(
-            run_calls(plain_engine(policy, policy.backend.ops.dtype), checked), exact
-        ),
-        "gpu": gpu and gpu.name,
-        "sms": gpu and gpu.sms,
-        "versions": {
-            "python": platform.python_version(),
-            "torch": torch.__version__,
-            "qi": version("qi-server"),
-        }
-        | ({"triton": version("triton"), "cuda": torch.version.cuda} if gpu else {}),
     }
+
+
+def measure_memory(policy: Policy) -> dict[str, float]:
+    if not policy.backend.gpu:
+        return {"peak_gb": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9}
+    free, total = torch.cuda.mem_get_info()
+    return {"peak_gb": torch.cuda.max_memory_reserved() / 1e9, "gpu_used_gb": (total - free) / 1e9}
+
+
+def measure_error(policy: Policy, calls: Sequence[Call]) -> dict[str, float]:
+    exact = run_calls(plain_engine(policy, torch.float32), calls)
+    engines = {"rel_error": policy.engine, "plain_rel_error": plain_engine(policy, policy.backend.ops.dtype)}
+    return {name: relative_error(run_calls(engine, calls), exact) for name, engine in engines.items()}
+
+
+def describe_machine(policy: Policy) -> dict[str, Any]:
+    gpu = policy.backend.gpu
+    versions = {"python": platform.python_version(), "torch": torch.__version__, "qi": version("qi-server")}
+    if gpu:
+        versions |= {"triton": import_module("triton").__version__, "cuda": str(torch.version.cuda)}
+    return {"gpu": gpu and gpu.name, "sms": gpu and gpu.sms, "versions": versions}
 
 
 def make_observations(

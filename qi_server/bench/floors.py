@@ -1,0 +1,66 @@
+"""The least time that a network's operations and bytes could take."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from qi_kernels.frames import Canvas
+from qi_kernels.ops import Activation, Ops, Span, Stream, Weight
+from qi_models.interface import Model, Variant
+
+
+class Work(NamedTuple):
+    """One product or attention. Only weights and keys count as bytes: activations can stay in the cache."""
+
+    operations: int
+    bytes: int
+
+
+@dataclass(frozen=True)
+class Rates:
+    tflops: float
+    gb_per_s: float
+
+    def floor_ms(self, work: list[Work]) -> float:
+        return sum(
+            max(part.operations / self.tflops / 1e9, part.bytes / self.gb_per_s / 1e6) for part in work
+        )
+
+
+BOARDS = {"thor": Rates(110, 243), "orin": Rates(30, 173)}
+"""In bf16, as the FlashRT project measured them on a Thor T5000 and an AGX Orin."""
+
+
+class _CountingOps(Ops):
+    def __init__(self, dtype: torch.dtype) -> None:
+        super().__init__(torch.device("meta"), dtype)
+        self.work: list[Work] = []
+
+    def patchify(self, frames: Tensor, count: int, canvas: Canvas) -> Tensor:
+        return frames.new_empty(count, canvas.patches, canvas.patch_width, dtype=self.dtype)
+
+    def linear(self, x: Tensor | Stream, weight: Weight, activation: Activation = "none") -> Tensor:
+        inputs, width = x.scaled if isinstance(x, Stream) else x, len(weight.matrix)
+        self.work.append(Work(2 * inputs.numel() * width, weight.matrix.nbytes))
+        return inputs.new_empty(*inputs.shape[:-1], width)
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, seen: Span | None = None, lead: int = 0) -> Tensor:
+        self.work.append(Work(4 * q.numel() * k.shape[1], k.nbytes + v.nbytes))
+        return q.flatten(2)
+
+
+def count_work(model: Model, variant: Variant, dtype: torch.dtype) -> dict[str, list[Work]]:
+    """For each stage. Nothing is computed."""
+    ops, work = _CountingOps(dtype), {}
+    network = model.build(ops)
+    inputs = {
+        name: torch.empty(shape, dtype=kind, device=ops.device)
+        for name, (shape, kind) in network.buffers.items()
+    }
+    value = torch.empty(0, device=ops.device)
+    for name, stage in network.stages(inputs, variant).items():
+        ops.work = work[name] = []
+        value = stage(value)
+    return work
