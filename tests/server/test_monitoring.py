@@ -3,13 +3,17 @@
 import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from prometheus_client import generate_latest
 from websockets.exceptions import InvalidStatus
 from websockets.sync.client import connect
 
+from qi_server import metrics
 from qi_server.metrics import WINDOW, RecentLatency
+from qi_server.sensors import POWER, Sensors
 from tests.server.live import get, load, observe, scrape, serve, stock_client
 
 
@@ -51,6 +55,34 @@ def test_recent_latency_forgets_what_left_the_window():
         recent.observe(seconds)
     values = [sample.value for family in recent.collect() for sample in family.samples]
     assert values == pytest.approx([0.5, 0.99, 0.999, 12**-0.5], abs=1 / WINDOW)
+
+
+def test_a_page_rests_between_samples_and_loses_none(monkeypatch):
+    page, rests = metrics.Metrics(load().metadata, lambda: 0), []
+    monkeypatch.setattr(metrics, "WORK_SECONDS", -1)
+    monkeypatch.setattr(metrics, "time", SimpleNamespace(perf_counter=lambda: 0, sleep=rests.append))
+    paced, plain = (
+        [line.split()[0] for line in text.splitlines() if line[0] != "#" and "_created" not in line]
+        for text in (page.render(), generate_latest(page.registry).decode())
+    )
+    assert paced == plain
+    assert len(rests) >= len(paced) > 100
+
+
+def test_a_stuck_sensor_holds_up_no_request(monkeypatch):
+    reading, answered = threading.Event(), threading.Event()
+
+    def stuck():
+        reading.set()
+        return answered.wait(60)
+
+    monkeypatch.setattr(metrics, "open_sensors", lambda on_gpu: Sensors(lambda: [(POWER, "rail", stuck)]))
+    with serve() as url, stock_client(url) as client, ThreadPoolExecutor() as prometheus:
+        scraped = prometheus.submit(scrape, url)
+        assert reading.wait(60)
+        assert "actions" in client.infer(observe())
+        answered.set()
+        assert scraped.result()["qi_power_watts", "rail"] == 1
 
 
 def test_pages_answer_while_an_inference_runs(monkeypatch):
