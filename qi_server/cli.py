@@ -1,13 +1,13 @@
 """The `qi` command. What needs torch is imported inside each command, so that `--help` is quick."""
 
 import json
-import re
 from pathlib import Path
 from typing import Annotated
 
 import typer
 from typer import Option
 
+from qi_server.bench.command import bench
 from qi_server.options import (
     AsJson,
     BaseModel,
@@ -69,46 +69,7 @@ def serve(
         run_daemon(model, read_settings(config, flags))
 
 
-@app.command()
-def bench(
-    model: Model,
-    shape: Annotated[str | None, Option(help="A workload for a random model; see `qi models`.")] = None,
-    config: Config = None,
-    preset: Preset = None,
-    tokenizer: Tokenizer = None,
-    device: Device = None,
-    precision: Precision = None,
-    steps: Steps = None,
-    lerobot_version: LeRobotVersion = None,
-    statistics: Statistics = None,
-    base_model: BaseModel = None,
-    kernels: Kernels = None,
-    sms: Annotated[
-        int | None, Option(help="Use only this many of the GPU's SMs, as a stand-in for a Jetson.")
-    ] = None,
-    frame: Annotated[
-        str | None, Option(help="The frames' size, such as 640x480. The default is the model's.")
-    ] = None,
-    calls: Annotated[int, Option(min=1, help="Timed calls.")] = 500,
-    as_json: AsJson = False,
-) -> None:
-    """Time a model, from frames in host memory to actions in host memory."""
-    flags = dict(locals())
-    from qi_server.bench import run_bench
-    from qi_server.settings import read_settings
-
-    size = re.fullmatch(r"(\d{1,4})x(\d{1,4})", frame or "")
-    if frame and not size:
-        raise typer.BadParameter("write it as WIDTHxHEIGHT", param_hint="--frame")
-    with command():
-        result = run_bench(
-            model, read_settings(config, flags), shape, calls, (int(size[2]), int(size[1])) if size else None
-        )
-    if as_json:
-        print(json.dumps(result))
-        return
-    for key, value in result.items():
-        print(f"{key:16} {value:.4g}" if isinstance(value, float) else f"{key:16} {value}")
+app.command()(bench)
 
 
 @app.command()

@@ -1,13 +1,13 @@
 """Bounds on each joint's range, and on its step from one action to the next."""
 
 from collections import Counter
-from collections.abc import Mapping
 
 import numpy as np
 
 from qi_models.errors import LoadError, RequestError
 from qi_models.interface import Floats, Signature
 from qi_server.motion import Motion
+from qi_server.robots import Layout
 from qi_server.settings import PolicySettings
 
 KINDS = {
@@ -19,14 +19,12 @@ KINDS = {
 
 
 class Limits:
-    def __init__(
-        self, settings: PolicySettings, signature: Signature, robot: Mapping[str, list[float]]
-    ) -> None:
+    def __init__(self, settings: PolicySettings, signature: Signature, layout: Layout) -> None:
         joints, bounds = signature.action_dim, []
         self.metadata: dict[str, list[float]] = {}
         for name, (robots_name, free, tighter) in KINDS.items():
             bound = np.full(joints, free)
-            for given in (getattr(settings, name), robot.get(robots_name)):
+            for given in (getattr(settings, name), layout.limits.get(robots_name)):
                 if given is None:
                     continue
                 if len(given) != joints:
@@ -38,8 +36,14 @@ class Limits:
         if not (valid := (self._min <= self._max) & (self._min < np.inf) & (self._max > -np.inf)).all():
             raise LoadError(f"action_min and action_max leave joint {valid.argmin()} no value")
         self.allowed_action = np.zeros(joints).clip(self._min, self._max)
-        self._from_state = settings.step_from_state
-        if self._from_state and not ("action_step" in self.metadata and signature.state_dim == joints):
+        robot = signature.robot
+        is_pose = (
+            robot and robot.actions.space == "joint_position" and robot.actions.names == robot.state_names
+        )
+        self._from_state = is_pose if settings.step_from_state is None else settings.step_from_state
+        if settings.step_from_state and not (
+            "action_step" in self.metadata and signature.state_dim == joints
+        ):
             raise LoadError(
                 "step_from_state needs action_step, and a state that lists the same joints as an action; "
                 f"the model has {signature.state_dim} state values and {joints} actions"

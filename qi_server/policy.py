@@ -72,21 +72,23 @@ class Chunk(NamedTuple):
 
 
 class Policy:
-    def __init__(self, name: str, settings: PolicySettings, on_progress: Report | None = None) -> None:
+    def __init__(
+        self, model: str | Model, settings: PolicySettings, on_progress: Report | None = None
+    ) -> None:
         if tuple(map(int, torch.__version__.split(".")[:2])) < OLDEST_TORCH:
             raise LoadError(f"torch {torch.__version__} is too old; Qi needs 2.10 or newer")
         self.backend = Backend.choose(settings)
-        self.model = open_model(name, Options.among(settings))
+        self.model = model if isinstance(model, Model) else open_model(model, Options.among(settings))
         self.reader = ObservationReader(self.model.processor.signature)
         self.motions = MotionReader(self.model, settings)
-        self.limits = Limits(settings, self.model.processor.signature, self.reader.layout.limits)
+        self.limits = Limits(settings, self.model.processor.signature, self.reader.layout)
         self.metadata = self._describe(self.model)
         self._slots: LifoQueue[Slot] = LifoQueue()
         self._lock = threading.Lock()
         self._thread = None if self.backend.gpu else ThreadPoolExecutor(1, "qi-cpu")
         self.backend.require_room(self.model.parameters)
         if self.model.random:
-            log.warning("%s has random weights: its actions mean nothing, and must not move a robot", name)
+            log.warning("The model has random weights: its actions mean nothing, and must not move a robot")
         try:
             with self.backend.active(), show_progress(on_progress) as report:
                 self._start(settings, report)

@@ -66,7 +66,7 @@ class PolicySettings(BaseModel):
     action_min: list[float] | None = None
     action_max: list[float] | None = None
     action_step: list[PositiveFloat] | None = None
-    step_from_state: bool = False
+    step_from_state: bool | None = None
 
 
 class ServerSettings(BaseModel):

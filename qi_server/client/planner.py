@@ -15,7 +15,6 @@ log = logging.getLogger(__name__)
 
 Action = NDArray[np.float64]
 DELAYS_KEPT, TIMINGS_KEPT = 10, 100
-MIN_FADE_TICKS = 5
 
 
 @dataclass(frozen=True)
@@ -23,11 +22,12 @@ class Pacing:
     rate_hz: float
     chunking: bool = True
     replan_ticks: int | None = None
+    fade_ticks: int = 10
     max_age_s: float = 2.0
     max_late_s: float = 0.25
 
     def __post_init__(self) -> None:
-        for name in ("rate_hz", "replan_ticks", "max_age_s", "max_late_s"):
+        for name in ("rate_hz", "replan_ticks", "fade_ticks", "max_age_s", "max_late_s"):
             if (value := getattr(self, name)) is not None and not 0 < value < math.inf:
                 raise ValueError(f"{name}: got {value}, expected a finite number above 0")
 
@@ -103,8 +103,7 @@ class Planner:
         if self._queue and self._pacing.chunking:
             delay = self._delay()
             fields["committed_actions"], fields["inference_delay"] = np.array(self._queue), delay
-            if delay > MIN_FADE_TICKS:
-                fields["execution_horizon"] = delay + MIN_FADE_TICKS
+            fields["execution_horizon"] = delay + self._pacing.fade_ticks
         return fields
 
     def ask(self, id: int, observed: float, sent: float) -> None:

@@ -1,11 +1,15 @@
 """What the tests of a live server share."""
 
+import threading
+import time
 from contextlib import contextmanager
 from functools import cache
 from http.client import HTTPConnection
 
+from openpi_client import msgpack_numpy
 from openpi_client.websocket_client_policy import WebsocketClientPolicy
 from prometheus_client.parser import text_string_to_metric_families
+from websockets.sync.client import connect
 
 from qi_server import Policy
 from qi_server.samples import sample_observation
@@ -16,8 +20,8 @@ TOP, WRIST, STATE = "observation.images.top", "observation.images.wrist", "obser
 
 
 @cache
-def load(family="pi05", preset=None):
-    return Policy.load(f"random:{family}-tiny", preset=preset, device="cpu")
+def load(family="pi05", preset=None, **settings):
+    return Policy.load(f"random:{family}-tiny", preset=preset, device="cpu", **settings)
 
 
 def serve(policy=None, **settings):
@@ -33,6 +37,67 @@ def stock_client(url, **options):
     client = WebsocketClientPolicy(url, **options)
     with client._ws:  # It has no method that closes it.
         yield client
+
+
+def until(condition, seconds=60):
+    """Waits for something that another thread or process brings about."""
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.005)
+    return result
+
+
+class Gate:
+    """Holds each run of a policy's network until the test lets it through."""
+
+    def __init__(self, policy, monkeypatch):
+        self._arrived, self._passes, run = threading.Semaphore(0), threading.Semaphore(0), policy.engine.run
+
+        def held(variant):
+            self._arrived.release()
+            assert self._passes.acquire(timeout=60)
+            return run(variant)
+
+        monkeypatch.setattr(policy.engine, "run", held)
+
+    def await_run(self):
+        assert self._arrived.acquire(timeout=60)
+
+    def open(self, runs=10**4):
+        self._passes.release(runs)
+
+
+class RawStream:
+    """The streaming protocol through the websockets library and openpi's encoder, with nothing of Qi's."""
+
+    def __init__(self, socket):
+        self.socket = socket
+        self.metadata = self.receive()
+
+    def send(self, type, **fields):
+        self.socket.send(msgpack_numpy.packb({"type": type, **fields}))
+
+    def observe(self, id, observation=None, **fields):
+        self.send("observe", id=id, observation=observation or observe(id), **fields)
+
+    def receive(self):
+        return msgpack_numpy.unpackb(self.socket.recv(60))
+
+    def ask(self, id, observation=None, **fields):
+        self.observe(id, observation, **fields)
+        return self.receive()
+
+    def sync(self):
+        """Returns once the server has read all that was sent. No answer may be on its way."""
+        self.send("no such type")
+        assert self.receive()["cause"] == "malformed"
+
+
+@contextmanager
+def raw_stream(url, max_queue=None, **options):
+    with connect(url, subprotocols=["qi.stream.v1"], proxy=None, max_queue=max_queue, **options) as socket:
+        yield RawStream(socket)
 
 
 def get(url, path):
