@@ -6,7 +6,6 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-import tomlkit
 from pydantic import (
     AfterValidator,
     BaseModel,
@@ -19,10 +18,9 @@ from pydantic import (
     SecretStr,
 )
 from pydantic_settings import BaseSettings, EnvSettingsSource, SettingsError
-from tomlkit.exceptions import TOMLKitError
 
 from qi_models.errors import LoadError
-from qi_models.files import validate
+from qi_models.files import read_toml, validate
 
 ENV_PREFIX = "QI_"
 
@@ -106,11 +104,9 @@ def read_settings(config: Path | None, flags: Mapping[str, Any]) -> Settings:
         raise LoadError(f"{unknown[0]} is not a setting; the variables are {', '.join(sorted(known))}")
     try:
         variables = EnvSettingsSource(_Environment, env_prefix=ENV_PREFIX)()
-        file = tomlkit.parse(config.read_text("utf-8-sig")).unwrap() if config else {}
     except SettingsError as error:
         raise LoadError(f"{error}; write a list as JSON") from error
-    except (OSError, UnicodeError, TOMLKitError) as error:
-        raise LoadError(f"{config} cannot be read as TOML in UTF-8: {error}") from error
+    file = read_toml(config) if config else {}
     if unknown := [name for name in file if name not in Settings.model_fields]:
         names = ", ".join(Settings.model_fields)
         raise LoadError(f"{config}: {unknown[0]!r} is not a setting; the settings are {names}")

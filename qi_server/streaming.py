@@ -62,6 +62,7 @@ class Stream:
                 return
             self._observe(id, fields, received)
         except RequestError as error:
+            self._prompt = {}  # The message may have held a new task, so the old one cannot go on.
             self._refuse(id, Refusal.of(error))
         self._metrics.requests.inc()
 

@@ -1,5 +1,6 @@
 """Who may connect."""
 
+import socket
 import ssl
 import subprocess
 from contextlib import ExitStack
@@ -26,9 +27,10 @@ def make_certificate(folder, *options):
 
 
 @pytest.mark.parametrize("address", ["0.0.0.0", "::", "192.0.2.1"])
-def test_beyond_loopback_a_key_or_an_opt_out_is_needed(address):
+def test_beyond_loopback_a_key_or_an_opt_out_is_needed(address, monkeypatch):
+    monkeypatch.delattr(socket, "socket")  # Whatever happens, nothing is bound.
     with pytest.raises(LoadError, match="set QI_API_KEY, or pass --allow-unauthenticated"):
-        require_key_beyond_loopback(address, ServerSettings())
+        bind(ServerSettings(host=address))
     require_key_beyond_loopback(address, ServerSettings(api_key="key"))
     require_key_beyond_loopback(address, ServerSettings(allow_unauthenticated=True))
 

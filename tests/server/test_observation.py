@@ -9,6 +9,7 @@ from hypothesis.extra import numpy as npst
 
 from qi_models.errors import LoadError, RequestError
 from qi_models.interface import Camera, Signature
+from qi_models.robot import read_robot
 from qi_server.observation import ObservationReader
 from tests.server.test_wire import messages
 
@@ -116,14 +117,7 @@ def test_refused(fields, reason):
         READER.read(GOOD | fields)
 
 
-@pytest.mark.parametrize(
-    ("robot", "state", "reason"),
-    [
-        ("franka", 8, "takes a robot's name"),
-        ("libero", 9, "has 8 state values"),
-        ("libero", 8, "no camera for"),
-    ],
-)
-def test_preset_that_does_not_fit_the_model(robot, state, reason):
+@pytest.mark.parametrize(("state", "reason"), [(9, "has 8 state values"), (8, "no camera for")])
+def test_preset_that_does_not_fit_the_model(state, reason):
     with pytest.raises(LoadError, match=reason):
-        ObservationReader(Signature(CAMERAS, ("state",), state, 7, (3, 7), robot))
+        ObservationReader(Signature(CAMERAS, ("state",), state, 7, (3, 7), read_robot("libero")))

@@ -138,6 +138,8 @@ def test_a_prompt_holds_until_the_next_even_if_its_observation_is_dropped(url, g
         stream.receive()
         expected = actions(observe() | {"prompt": "stop pouring"})
         np.testing.assert_array_equal(stream.receive()["actions"], expected)
+        assert stream.ask(3, observe() | {"prompt": "pour"}, misspelt=1)["cause"] == "malformed"
+        assert stream.ask(4, without(observe(), "prompt"))["cause"] == "missing_input"
 
 
 def test_prompt_noise_and_history_belong_to_one_connection(url):
