@@ -94,7 +94,7 @@ def configs(family: str) -> list[Any]:
     ]
 
 
-def save_checkpoint(folder: Path, config: Any) -> None:
+def save_statistics(folder: Path, config: Any) -> None:
     for asset, dims in ASSETS.items():
         statistics = {}
         for key, dim in zip(("state", "actions"), dims, strict=True):
@@ -105,6 +105,10 @@ def save_checkpoint(folder: Path, config: Any) -> None:
                 **{name: np.pad(drawn[name], padding) for name in ("mean", "std", "q01", "q99")}
             )
         normalize.save(folder / "assets" / asset, statistics)
+
+
+def save_checkpoint(folder: Path, config: Any) -> None:
+    save_statistics(folder, config)
     model = pi0_pytorch.PI0Pytorch(config.model)
     redraw(model)
     safetensors.torch.save_model(model, str(folder / WEIGHTS))

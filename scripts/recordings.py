@@ -59,6 +59,20 @@ def image(*shape: int, dtype: str = "uint8") -> dict[str, Any]:
     return array("image", *shape, dtype=dtype)
 
 
+def lerobot_outlines(keys: list[str]) -> dict[str, dict[str, Any]]:
+    frames = {
+        "square": [image(224, 224, 3)] * 3,
+        "non-square": [image(480, 640, 3), image(333, 187, 3), image(225, 225, 3)],
+        "float": [image(*size, 3, dtype="float32") for size in ((90, 160), (40, 31), (224, 224))],
+        "missing-camera": [image(240, 320, 3), None, image(360, 640, 3)],
+    }
+    tasks = ["put the red cup on the plate", " stack_the_blocks\nthen wait ", "Tasse é 杯 42\n", "wait"]
+    return {
+        name: {key: frame for key, frame in zip(keys, cameras, strict=True) if frame} | {"task": task}
+        for (name, cameras), task in zip(frames.items(), tasks, strict=True)
+    }
+
+
 def draw_observation(outline: Any, seed: str) -> Any:
     if not isinstance(outline, dict):
         return outline
@@ -83,6 +97,9 @@ def draw_statistics(seed: str, dim: int) -> dict[str, NDArray[np.float64]]:
 
 def draw_weight(name: str, shape: Sequence[int]) -> NDArray[np.float32]:
     """None is left at zero or one, where it could hide. Activations keep their size."""
+    if ".buffer_" in name:  # LeRobot 0.3's statistics.
+        feature, _, statistic = name.partition(".buffer_")[2].partition(".")
+        return draw_statistics(feature.replace("_", "."), shape[0])[statistic].astype(np.float32)
     around_one = "vision_tower" in name and "norm" in name and name.endswith("weight")
     spread = math.prod(shape[1:]) ** -0.5 if len(shape) > 1 else 0.2
     return seeded(name).normal(around_one, spread, shape).astype(np.float32)
@@ -109,11 +126,12 @@ def shrink(model_class: Any) -> Any:
 
 def write_recording(folder: Path, source: str, cases: Sequence[Case]) -> None:
     """Beside `folder / "checkpoint"`, which the training stack has saved."""
-    weights = load_file(folder / "checkpoint" / WEIGHTS)
-    for name, weight in weights.items():
-        np.testing.assert_array_equal(weight, draw_weight(name, weight.shape), name)
+    if (folder / "checkpoint" / WEIGHTS).exists():
+        weights = load_file(folder / "checkpoint" / WEIGHTS)
+        for name, weight in weights.items():
+            np.testing.assert_array_equal(weight, draw_weight(name, weight.shape), name)
+        _write_lines(folder / "tensors.jsonl", [(name, weights[name].shape) for name in sorted(weights)])
     (folder / "source.txt").write_text(f"{source}\n")
-    _write_lines(folder / "tensors.jsonl", [(name, weights[name].shape) for name in sorted(weights)])
     _write_lines(folder / "cases.jsonl", [case[:-1] for case in cases])
     save_file(
         {case.name: np.ascontiguousarray(case.actions) for case in cases}, folder / "actions.safetensors"
@@ -129,8 +147,9 @@ def restore_checkpoint(folder: Path, target: Path) -> Path:
     """The whole checkpoint, with its weights drawn again and its tokenizer."""
     shutil.copytree(folder / "checkpoint", target, dirs_exist_ok=True)
     shutil.copytree(TOKENIZER, target / "tokenizer")
-    shapes: Mapping[str, list[int]] = dict(_read_lines(folder / "tensors.jsonl"))
-    save_file({name: draw_weight(name, shape) for name, shape in shapes.items()}, target / WEIGHTS)
+    if (folder / "tensors.jsonl").exists():
+        shapes: Mapping[str, list[int]] = dict(_read_lines(folder / "tensors.jsonl"))
+        save_file({name: draw_weight(name, shape) for name, shape in shapes.items()}, target / WEIGHTS)
     return target
 
 

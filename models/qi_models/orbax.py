@@ -3,8 +3,9 @@
 import ast
 import logging
 import math
+import re
 import shutil
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from itertools import product
 from pathlib import Path
@@ -53,17 +54,17 @@ class OrbaxArrays:
             if array.dtype.name not in ("float32", "float16", "bfloat16"):
                 raise LoadError(f"{folder}: {name} is {array.dtype.name}, expected 16 or 32-bit floats")
 
-    def read(self, name: str, index: tuple[int, ...], device: torch.device) -> Tensor:
+    def read(self, name: str, index: tuple[Any, ...], device: torch.device) -> Tensor:
         with self._reading(name):
             array = self._arrays[name][index].read().result()
         release_pages([*self.files, *self._split.glob(f"{self._keys[name]}/*")], device)
         dtype = getattr(torch, array.dtype.name)
         return torch.from_numpy(array.view(f"i{array.itemsize}")).view(dtype).to(device)
 
-    def split_layers(self, stacked: Collection[str]) -> None:
+    def split(self, steps: Mapping[str, int]) -> None:
         """Orbax compresses all layers of a weight together, in chunks of gigabytes, and a model loads by
-        layer. So the large ones are stored again in the cache, once, with a chunk for each layer."""
-        names = [name for name in stacked if self._shares_chunks(name)]
+        layer. So large arrays are stored again in the cache, once, in chunks `steps[name]` long."""
+        names = {name: step for name, step in steps.items() if self._is_coarser(name, step)}
         if not names:
             return
         with self._reading(f"its copy in {self._split}"):
@@ -73,11 +74,11 @@ class OrbaxArrays:
                     self._write_split(names)
             self._arrays |= {name: self._open_split(self._split, name) for name in names}
 
-    def _shares_chunks(self, name: str) -> bool:
+    def _is_coarser(self, name: str, step: int) -> bool:
         chunk = self._arrays[name].chunk_layout.read_chunk.shape
-        return chunk[0] > 1 and self._bytes(name, chunk) > LARGEST_SHARED_CHUNK
+        return chunk[0] > step and self._bytes(name, chunk) > LARGEST_SHARED_CHUNK
 
-    def _write_split(self, names: list[str]) -> None:
+    def _write_split(self, names: Mapping[str, int]) -> None:
         partial = self._split.with_suffix(".part")
         shutil.rmtree(partial, ignore_errors=True)
         needed = sum(self._bytes(name, self.shapes[name]) for name in names)
@@ -87,22 +88,18 @@ class OrbaxArrays:
                 f"and {free / 1e9:.1f} GB are free"
             )
         log.info("Unpacking %.1f GB of %s to %s, once", needed / 1e9, self.folder, self._split)
-        for name in names:
+        for name, step in names.items():
             shape, chunk = self.shapes[name], self._arrays[name].chunk_layout.read_chunk.shape
-            layout = self._store.ChunkLayout(chunk_shape=(1, *chunk[1:]))
+            layout = self._store.ChunkLayout(chunk_shape=(step, *chunk[1:]))
             target = self._open_split(
                 partial, name, create=True, shape=shape, dtype=self._arrays[name].dtype, chunk_layout=layout
             )
-            spans = (
-                [slice(start, min(start + step, size)) for start in range(0, size, step)]
-                for size, step in zip(shape, chunk, strict=True)
-            )
-            for layers, *rest in product(*spans):
+            for first, *rest in product(*map(_spans, [0] * len(shape), shape, chunk)):
                 source = self._open(name, held_bytes=2 * self._bytes(name, chunk))
-                for layer in range(layers.start, layers.stop):
+                for part in _spans(first.start, first.stop, step):
                     with self._reading(name):
-                        values = source[(layer, *rest)].read().result()
-                    target[(layer, *rest)].write(values).result()
+                        values = source[(part, *rest)].read().result()
+                    target[(part, *rest)].write(values).result()
                 del source
         partial.rename(self._split)
 
@@ -141,5 +138,9 @@ class OrbaxArrays:
             yield
         except (ValueError, TypeError, SyntaxError, OSError) as error:
             # tensorstore appends its whole specification and source lines in brackets.
-            reason = first_line(error).partition(" [")[0]
+            reason = re.split(r" \[[a-z_ ]+=", first_line(error))[0]
             raise LoadError(f"{self.folder} is damaged or incomplete, at {what}: {reason}") from error
+
+
+def _spans(start: int, stop: int, step: int) -> list[slice]:
+    return [slice(first, min(first + step, stop)) for first in range(start, stop, step)]

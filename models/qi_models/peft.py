@@ -14,7 +14,7 @@ from qi_models.errors import LoadError
 from qi_models.files import Stored, read_json
 from qi_models.interface import Options
 from qi_models.sources import fetch_checkpoint
-from qi_models.weights import TensorFile, Tensors
+from qi_models.weights import Rows, TensorFile, Tensors, pick
 
 CONFIG = "adapter_config.json"
 DOWN, UP = ".lora_A.weight", ".lora_B.weight"
@@ -89,20 +89,20 @@ class Adapted:
             alpha = _alpha(config, self._adapter.stored[module + DOWN].removesuffix(DOWN), folder)
             self._scales[module] = alpha / (math.sqrt(down[0]) if config.use_rslora else down[0])
 
-    def read(self, name: str, device: torch.device, dtype: torch.dtype) -> Tensor:
+    def read(self, name: str, device: torch.device, dtype: torch.dtype, rows: Rows = None) -> Tensor:
         source, module = (
             self._adapter if name in self._adapter.shapes else self._base,
             name.removesuffix(".weight"),
         )
         if module not in self._scales:
-            return source.read(name, device, dtype)
+            return source.read(name, device, dtype, rows)
         down, up = (
             self._adapter.read(module + part, device, torch.float32).flatten(1) for part in (DOWN, UP)
         )
         weight = (
             source.read(name, device, torch.float32).flatten(1).addmm_(up, down, alpha=self._scales[module])
         )
-        return weight.reshape(self.shapes[name]).to(dtype)
+        return pick(weight.reshape(self.shapes[name]), rows).to(dtype)
 
 
 def _alpha(config: Config, module: str, folder: Path) -> float:

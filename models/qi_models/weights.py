@@ -19,6 +19,8 @@ from qi_models.files import Stored, read_json, stamp
 
 T = TypeVar("T")
 Shapes = dict[str, tuple[int, ...]]
+Rows = list[int] | None
+"""Those to read of a table; None for all."""
 
 
 def with_biases(weights: Shapes) -> Shapes:
@@ -35,7 +37,7 @@ class Tensors(Protocol):
     @property
     def files(self) -> Sequence[Path]: ...
 
-    def read(self, name: str, device: torch.device, dtype: torch.dtype) -> Tensor: ...
+    def read(self, name: str, device: torch.device, dtype: torch.dtype, rows: Rows = None) -> Tensor: ...
 
 
 def expect(found: Shapes, expected: Shapes, source: Path) -> None:
@@ -51,6 +53,10 @@ def expect(found: Shapes, expected: Shapes, source: Path) -> None:
     listed = [f"{len(names)} {kind} ({'; '.join(names[:3])})" for kind, names in faults.items() if names]
     if listed:
         raise LoadError(f"{source} has the wrong tensors: {', '.join(listed)}")
+
+
+def pick(tensor: Tensor, rows: Rows) -> Tensor:
+    return tensor if rows is None else tensor[rows]
 
 
 def shares_memory(device: torch.device) -> bool:
@@ -96,12 +102,12 @@ class TensorFile:
             if self._types[key] not in ("F64", "F32", "F16", "BF16"):
                 raise LoadError(f"{self._homes[key]}: {key} is quantised or integer ({self._types[key]})")
 
-    def read(self, name: str, device: torch.device, dtype: torch.dtype) -> Tensor:
+    def read(self, name: str, device: torch.device, dtype: torch.dtype, rows: Rows = None) -> Tensor:
         key = self.stored[name]
         # The file is mapped for this tensor alone, so that those read before it take no memory.
         with self._open(self._homes[key]) as file:
             # Always a copy: a view would change if the file did. A GPU converts sooner than its host.
-            tensor = file.get_tensor(key).to(device).to(dtype, copy=device.type == "cpu")
+            tensor = pick(file.get_tensor(key), rows).to(device).to(dtype, copy=device.type == "cpu")
         release_pages([self._homes[key]], device)
         return tensor
 
@@ -124,14 +130,14 @@ class RandomTensors:
     around_one: Callable[[str], bool]
     files: Sequence[Path] = ()
 
-    def read(self, name: str, device: torch.device, dtype: torch.dtype) -> Tensor:
+    def read(self, name: str, device: torch.device, dtype: torch.dtype, rows: Rows = None) -> Tensor:
         shape = self.shapes[name]
         if device.type == "meta":
             return torch.empty(shape, device=device, dtype=dtype)
         generator = torch.Generator(device).manual_seed(zlib.crc32(name.encode()))
         spread = math.prod(shape[1:]) ** -0.5 if len(shape) > 1 else 0.1
         tensor = torch.empty(shape, device=device, dtype=torch.bfloat16)
-        return tensor.normal_(float(self.around_one(name)), spread, generator=generator).to(dtype)
+        return pick(tensor.normal_(float(self.around_one(name)), spread, generator=generator), rows).to(dtype)
 
 
 @dataclass(frozen=True)
@@ -152,6 +158,18 @@ class Loader:
 
     def matrix(self, name: str) -> Tensor:
         return self._read(f"{name}.weight", self.ops.dtype)
+
+    def table(self, name: str) -> Callable[[Tensor], Tensor]:
+        """From token ids to their embeddings. Unless resident, only their rows are read."""
+        if self.resident:
+            return partial(torch.embedding, self.matrix(name))
+
+        def look_up(ids: Tensor) -> Tensor:
+            return self._read(f"{name}.weight", self.ops.dtype, ids.flatten().tolist()).unflatten(
+                0, ids.shape
+            )
+
+        return look_up
 
     def floats(self, name: str) -> Tensor:
         return self._read(name, torch.float32)
@@ -174,8 +192,8 @@ class Loader:
             bias = torch.nn.functional.linear(shift, matrix.float(), bias)
         return self.ops.pack(matrix, bias, paired=paired)
 
-    def _read(self, name: str, dtype: torch.dtype) -> Tensor:
+    def _read(self, name: str, dtype: torch.dtype, rows: Rows = None) -> Tensor:
         if self.on_read:
             self.seen.add(self.prefix + name)
             self.on_read(len(self.seen), len(self.tensors.shapes))
-        return self.tensors.read(self.prefix + name, self.ops.device, dtype)
+        return self.tensors.read(self.prefix + name, self.ops.device, dtype, rows)

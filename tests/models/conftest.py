@@ -14,12 +14,12 @@ class Checkpoint:
     """A recorded checkpoint that a test may alter, with the observation and actions of its first case."""
 
     def __init__(self, name, folder):
-        self.folder = folder
+        self.folder, self.cache = folder, folder.with_name("cache")
         self.case = read_cases(COMMITTED / name)[0]
         self.observation = draw_observation(self.case.outline, self.case.name)
 
     def load(self, **settings):
-        return Policy.load(self.folder, device="cpu", **self.case.settings | settings)
+        return Policy.load(self.folder, device="cpu", cache_dir=self.cache, **self.case.settings | settings)
 
     def actions(self, **settings):
         return self.load(**settings).infer(self.observation)["actions"]
@@ -46,7 +46,16 @@ class Checkpoint:
 @pytest.fixture(scope="session")
 def restored(tmp_path_factory):
     """The folder of a recording's checkpoint, shared between tests."""
-    return cache(lambda name: restore_checkpoint(COMMITTED / name, tmp_path_factory.mktemp(name)))
+
+    @cache
+    def restore(name):
+        folder = restore_checkpoint(COMMITTED / name, tmp_path_factory.mktemp(name))
+        if (adapter := folder / "adapter_config.json").exists():
+            base = {"base_model_name_or_path": str(restore(name.removesuffix("-lora")))}
+            adapter.write_text(json.dumps(json.loads(adapter.read_text()) | base))
+        return folder
+
+    return restore
 
 
 @pytest.fixture

@@ -12,21 +12,12 @@ import torch
 from qi_models.errors import LoadError
 from qi_models.pi.tensors import EMBEDDING, EXPERT, LANGUAGE, VISION
 from qi_server import Policy
-from scripts.recordings import TOLERANCE, WEIGHTS
+from scripts.recordings import WEIGHTS
+from tests.models.checks import assert_as_recorded, assert_refused
 
 BEFORE, AFTER = "policy_preprocessor.json", "policy_postprocessor.json"
 TABLE, HEAD = f"model.{EMBEDDING}.weight", "model.paligemma_with_expert.paligemma.lm_head.weight"
 TROSSEN = "assets/trossen/norm_stats.json"
-
-
-def assert_refused(saved, cause, **settings):
-    with pytest.raises(LoadError, match=".*".join(map(re.escape, cause.split("...")))) as raised:
-        saved.load(**settings)
-    assert "\n" not in str(raised.value)
-
-
-def assert_as_recorded(saved, **settings):
-    np.testing.assert_allclose(saved.actions(**settings), saved.case.actions, rtol=0, atol=TOLERANCE)
 
 
 @pytest.mark.parametrize(
@@ -35,14 +26,14 @@ def assert_as_recorded(saved, **settings):
         (f"{EXPERT}.layers.1.mlp.up_proj.weight", None, "1 missing...layers.1.mlp.up_proj.weight"),
         (f"{LANGUAGE}.layers.0.mlp.gate_proj.weight", None, "gate_proj.weight is missing"),
         ("time_mlp_in.bias", None, "1 missing (time_mlp_in.bias)"),
-        ("action_in_proj.lora_A.weight", torch.ones(2), "1 unexpected (model.action_in_proj.lora_A.weight)"),
-        ("state_proj.weight", torch.ones(32, 32), "1 unexpected (model.state_proj.weight)"),
+        ("action_in_proj.lora_A.weight", torch.ones(2), "1 unexpected (action_in_proj.lora_A.weight)"),
+        ("state_proj.weight", torch.ones(32, 32), "1 unexpected (state_proj.weight)"),
         ("action_out_proj.bias", torch.ones(7), "action_out_proj.bias is [7], expected [32]"),
         ("action_in_proj.weight", torch.ones(7), "action_in_proj.weight is missing or misshapen"),
         (
             "action_out_proj.bias",
             torch.ones(32, dtype=torch.int8),
-            "quantised or integer (action_out_proj.bias)",
+            "action_out_proj.bias is quantised or integer",
         ),
         ("action_time_mlp_in.bias", torch.ones(32), "one tensor twice"),
         ("action_out_proj.bias", torch.full((32,), torch.nan), "NaN"),
@@ -119,13 +110,6 @@ def test_bf16_weights_equal_the_same_values_in_fp32(checkpoint):
     np.testing.assert_array_equal(*actions)
 
 
-def test_lerobot_03_is_named(checkpoint):
-    saved = checkpoint("lerobot-pi0")
-    with saved.tensors() as tensors:
-        tensors["normalize_inputs.buffer_observation_state.mean"] = torch.zeros(6)
-    assert_refused(saved, "LeRobot 0.3 or earlier")
-
-
 @pytest.mark.parametrize(
     "pattern", [WEIGHTS, "config.json", BEFORE, AFTER, "*_normalizer*", "*_unnormalizer*"]
 )
@@ -148,13 +132,19 @@ def test_json_as_windows_saves_it(checkpoint, name, encoding):
     assert_as_recorded(saved)
 
 
-def test_peft_and_jax_checkpoints_are_named(tmp_path):
-    (tmp_path / "params").mkdir()
-    with pytest.raises(LoadError, match="JAX format"):
-        Policy.load(tmp_path, device="cpu")
-    (tmp_path / "adapter_config.json").touch()
-    with pytest.raises(LoadError, match="PEFT adapter"):
-        Policy.load(tmp_path, device="cpu")
+@pytest.mark.parametrize("name", ["lerobot-pi05", "lerobot-0.3-pi0"])
+def test_a_config_with_sorted_keys_has_lost_its_cameras_order(checkpoint, name):
+    saved = checkpoint(name)
+    path = saved.folder / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()), sort_keys=True))
+    assert_refused(saved, "config.json...keys reordered")
+
+
+def test_a_repeated_key_is_refused(checkpoint):
+    saved = checkpoint("lerobot-pi05")
+    path = saved.folder / "config.json"
+    path.write_text(path.read_text().replace("{", '{"chunk_size": 10,', 1))
+    assert_refused(saved, "config.json...'chunk_size' is there twice")
 
 
 @pytest.mark.parametrize(
@@ -183,7 +173,8 @@ def test_a_name_that_is_no_model(name, cause):
         ({"max_period": float("inf")}, "max_period"),
         ({"use_visual_memory": True}, "use_visual_memory"),
         ({"rtc_training_max_delay": 50}, "rtc_training_max_delay...below chunk_size"),
-        ({"use_peft": True}, "use_peft"),
+        ({"use_peft": True}, "adapter_config.json is missing"),
+        ({"Use_Visual_Memory": True}, "write 'Use_Visual_Memory' as 'use_visual_memory'"),
         ({"input_features": {}}, "no camera"),
         ({"input_features": {"top": {"type": "VISUAL", "shape": [3]}}}, "top has shape [3]"),
         ({"output_features": {}}, "no 'action'"),
@@ -238,6 +229,7 @@ def test_wrong_processor_steps_are_named(checkpoint, file, alter, cause):
         ("normalizer_processor", {"norm_map": {"STATE": "ROBUST"}}, "norm_map.STATE"),
         ("normalizer_processor", {"features": {}}, "observation.state, but does not list it"),
         ("normalizer_processor", {"eps": -1}, "eps"),
+        ("relative_actions_processor", {"Enabled": True}, "write 'Enabled' as 'enabled'"),
         ("tokenizer_processor", {"max_length": 10**9}, "max_length"),
         (
             "rename_observations_processor",
@@ -272,10 +264,27 @@ def test_statistics_for_several_robots_are_listed(checkpoint):
     with saved.tensors("*_unnormalizer*") as statistics:
         for name in [name for name in statistics if name.startswith("action.")]:
             tensor = statistics.pop(name)
-            statistics |= {f"armA.{name}": tensor, f"armB.{name}": tensor.clone()}
-    assert_refused(
-        saved, "lacks the statistics action.q01 and action.q99...armA.action.q01...armB.action.q01"
-    )
+            statistics |= {f"armA.{name}": tensor + 1, f"armB.{name}": tensor.clone()}
+    assert_refused(saved, "statistics of action for armA, armB: choose with --statistics")
+    assert_refused(saved, "for armA, armB", statistics="armC")
+    assert_as_recorded(saved, statistics="armB")
+    assert np.abs(saved.actions(statistics="armA") - saved.case.actions).min() > 0.99
+
+
+def test_a_choice_of_statistics_is_never_ignored(checkpoint):
+    assert_refused(checkpoint("lerobot-pi05"), "--statistics armA...only one set", statistics="armA")
+    saved = checkpoint("openpi-pi0")
+    keep_statistics(saved, "lab/a")
+    assert_refused(saved, "lab/b/norm_stats.json are missing...from lab/a", statistics="lab/b")
+    shutil.copytree(saved.folder / "assets/lab/a", saved.folder / "assets/lab/b")
+    assert_as_recorded(saved, statistics="lab/b")
+
+
+def test_absent_statistics_never_mean_unchanged(checkpoint):
+    saved = checkpoint("lerobot-pi05")
+    with saved.tensors("*_unnormalizer*") as statistics:
+        del statistics["action.q99"]
+    assert_refused(saved, "lacks the statistics action.q01 and action.q99...action.mean")
 
 
 @pytest.mark.parametrize(
@@ -302,7 +311,7 @@ def test_an_unknown_optional_camera(checkpoint):
     [
         (None, "--preset is needed...pi05_libero"),
         ("pi0_libero", "not fit this pi05"),
-        ("ur5", "choose from libero"),
+        ("ur5", "choose from...libero...FILE.toml"),
     ],
 )
 def test_openpi_needs_a_preset_of_its_family(checkpoint, preset, cause):

@@ -3,8 +3,11 @@
 import numpy as np
 import pytest
 
+from qi_models.interface import Options
 from qi_models.pi.openpi import CONFIGS
+from qi_models.registry import open_model
 from qi_server import Policy
+from qi_server.observation import ObservationReader
 from scripts.recordings import COMMITTED, TOLERANCE, draw_observation, read_cases
 
 RECORDINGS = {path.parent.name: read_cases(path.parent) for path in sorted(COMMITTED.glob("*/cases.jsonl"))}
@@ -23,15 +26,16 @@ def test_actions_equal_the_training_stacks(restored, name, case):
 @pytest.mark.parametrize("file", ["tokenizer.json", "tokenizer.model"])
 @pytest.mark.parametrize(("name", "case"), CASES)
 def test_token_ids_equal_the_training_stacks_in_either_format(restored, name, case, file):
-    tokenizer = restored(name) / "tokenizer" / file
-    policy = Policy.load(restored(name), device="cpu", tokenizer=tokenizer, steps=1, **case.settings)
-    call = policy.model.processor.encode(policy.reader.read(draw_observation(case.outline, case.name)))
+    options = Options(tokenizer=restored(name) / "tokenizer" / file, **case.settings)
+    processor = open_model(str(restored(name)), options).processor
+    message = draw_observation(case.outline, case.name)
+    call = processor.encode(ObservationReader(processor.signature).read(message))
     assert call.arrays["tokens"].tolist() == case.tokens
 
 
 def test_every_openpi_config_is_recorded():
-    recorded = {case.name for name in ("openpi-pi05", "openpi-pi0") for case in RECORDINGS[name]}
-    assert recorded == {name for name, config in CONFIGS.items() if config.robot != "unitree_g1"}
+    recorded = {case.name for name, cases in RECORDINGS.items() if "openpi" in name for case in cases}
+    assert recorded == {name for name in CONFIGS if "unitree_g1" not in name}
 
 
 @pytest.mark.parametrize("name", RECORDINGS)
@@ -44,7 +48,7 @@ def test_each_input_moves_the_actions_far_more_than_the_tolerance(checkpoint, na
     changes["prompt"] = {"task" if "task" in other else "prompt": "fold the towel"}
     if "state" in other:
         changes["state"] = {"state": other["state"][::-1]}
-    assert len(changes) == 6  # Three cameras, the state, the prompt and the noise.
+    assert len(changes) >= 5  # Two or three cameras, the state, the prompt and the noise.
 
     # The state must reach the actions through the network, not only as the offset of relative ones.
     offsets = policy.model.processor.relative

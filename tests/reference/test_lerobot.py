@@ -59,6 +59,17 @@ def test_the_committed_recording_is_current(fresh, name, tmp_path):
 
 
 @pytest.mark.parametrize("family", ["pi05", "pi0"])
+def test_an_adapter_equals_lerobots_run_and_pefts_own_merge(fresh, family):
+    folder, base = fresh / f"lerobot-{family}-lora", fresh / f"lerobot-{family}/checkpoint"
+    for case, committed in zip(read_cases(folder), read_cases(COMMITTED / folder.name), strict=True):
+        np.testing.assert_allclose(case.actions, committed.actions, rtol=0, atol=TOLERANCE)
+        for name, settings in (("checkpoint", {"base_model": str(base)}), ("merged", {})):
+            policy = Policy.load(folder / name, device="cpu", tokenizer=TOKENIZER, **case.settings | settings)
+            actions = policy.infer(draw_observation(case.outline, case.name))["actions"]
+            np.testing.assert_allclose(actions, case.actions, rtol=0, atol=TOLERANCE, err_msg=name)
+
+
+@pytest.mark.parametrize("family", ["pi05", "pi0"])
 def test_full_size_tensors_equal_lerobots(family):
     config = make_policy_config(family, device="cpu")
     config.device = "meta"

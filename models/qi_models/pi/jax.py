@@ -9,11 +9,12 @@ from torch import Tensor
 from qi_models.errors import LoadError
 from qi_models.orbax import OrbaxArrays
 from qi_models.pi.tensors import EMBEDDING, EXPERT, LANGUAGE, PROJECTOR, VISION
-from qi_models.weights import Shapes
+from qi_models.weights import Rows, Shapes
 
 IMAGE, TEXT = "PaliGemma/img", "PaliGemma/llm"
 BLOCKS, LAYERS = f"{IMAGE}/Transformer/encoderblock", f"{TEXT}/layers"
 ATTENTION = f"{BLOCKS}/MultiHeadDotProductAttention_0"
+TABLE, TABLE_CHUNK = f"{TEXT}/embedder/input_embedding", 256
 STOCK_RANKS = {False: 16, True: 32}
 """Of the language model and of the expert. openpi's own configs give these a scale of 1."""
 MAX_LAYERS = 1000
@@ -99,7 +100,7 @@ def _sources(shapes: Shapes) -> Sources:
     yield from stacked(f"{VISION}.encoder", _vision_layer())
     yield from _norm(f"{VISION}.post_layernorm", f"{IMAGE}/Transformer/encoder_norm")
     yield from _dense(PROJECTOR, f"{IMAGE}/head")
-    yield f"{EMBEDDING}.weight", Source(f"{TEXT}/embedder/input_embedding")
+    yield f"{EMBEDDING}.weight", Source(TABLE)
     for tower, suffix in ((LANGUAGE, ""), (EXPERT, "_1")):
         yield from stacked(tower, _gemma_layer(suffix))
         yield from _norm(f"{tower}.norm", f"{TEXT}/final_norm{suffix}")
@@ -126,13 +127,15 @@ class JaxTensors:
     def has_lora(self) -> bool:
         return bool(self._adapted)
 
-    def read(self, name: str, device: torch.device, dtype: torch.dtype) -> Tensor:
+    def read(self, name: str, device: torch.device, dtype: torch.dtype, rows: Rows = None) -> Tensor:
         if not self._is_split:
             # Now, while no weight is in memory yet.
-            self._arrays.split_layers([a for a in self._arrays.shapes if a.startswith((BLOCKS, LAYERS))])
+            stacked = {array: 1 for array in self._arrays.shapes if array.startswith((BLOCKS, LAYERS))}
+            self._arrays.split(stacked | {TABLE: TABLE_CHUNK})
             self._is_split = True
         source = self._sources[name]
-        parts = [self._arrays.read(part, source.index, device) for part in self._parts(source)]
+        index = source.index if rows is None else (*source.index, rows)
+        parts = [self._arrays.read(part, index, device) for part in self._parts(source)]
         return self._combine(source, *parts).to(dtype).contiguous()
 
     def _parts(self, source: Source) -> tuple[str, ...]:
