@@ -11,10 +11,13 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from qi_kernels.device import Gpu
+from qi_kernels.tuned import TunedOps
 from qi_models import pi
 from qi_models.errors import RequestError
 from qi_models.sampler import Prefix
 from qi_server import Policy
+from qi_server.engine import Engine
 from qi_server.samples import sample_observation
 from qi_server.verify import plain_engine, relative_error
 from tests.server.live import load, observe, scrape, serve, stock_client
@@ -77,6 +80,16 @@ def test_clamped_rows_come_back_as_they_were_sent(preset):
     assert np.abs(held[3:] - free[3:]).max() > 1e-3
     with pytest.raises(RequestError, match="it is 5 ticks and the model was trained for 4"):
         continued(policy, now, tail, 5)
+
+
+def test_the_tuned_kernels_clamp_as_plain_torch_does():
+    policy = trained_for_clamping(steps=2, precision="fp32", tuning_seconds=0)
+    if not policy.backend.gpu:  # They then run in Triton's interpreter.
+        ops = TunedOps(torch.device("cpu"), torch.float32, Gpu("Orin", 87, 16, 163 * 1024))
+        policy.engine = Engine(policy.model.build(ops), policy.backend, 2)
+    tuned = continued(policy, observe())
+    policy.engine = plain_engine(policy, torch.float32)
+    np.testing.assert_allclose(tuned, continued(policy, observe()), atol=1e-4)
 
 
 def test_a_delay_longer_than_the_horizon_is_reported():

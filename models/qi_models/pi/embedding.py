@@ -33,10 +33,12 @@ class Pi05Embedding:
         self.norms = adaptive_norms(
             load / EXPERT, sizes, F.silu(F.linear(hidden, *load.affine("time_mlp_out")))
         )
-        self.actions = self.ops.pack(*load.affine("action_in_proj"))
+        matrix, bias = load.affine("action_in_proj")
+        # Where one vector of a product is picked by row, all must be.
+        self.actions = self.ops.pack(matrix, bias.expand(len(times), -1))
 
     def __call__(self, actions: Tensor, state: Tensor | None, moment: Moment) -> Stream:
-        return self.ops.add_linear(None, actions, self.actions, pick(self.norms[0].scale, moment))
+        return self.ops.add_linear(None, actions, self.actions.at(moment), pick(self.norms[0].scale, moment))
 
 
 class Pi0Embedding:
