@@ -1,12 +1,16 @@
 """Where a model's inputs are found in an observation, and what is published about its joints."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from qi_models.errors import LoadError
 from qi_models.interface import Camera, Signature
 from qi_models.robot import Robot, is_file
+
+Joint = tuple[str, str | None]
+"""Its name or else its index, and its unit where a robot's file gives one."""
 
 
 @dataclass(frozen=True)
@@ -46,6 +50,20 @@ def find_layout(signature: Signature) -> Layout:
         robot.metadata | metadata,
         {kind: values for kind, values in limits.items() if any(map(math.isfinite, values))},
     )
+
+
+def describe_state(signature: Signature) -> list[Joint]:
+    names = signature.robot.state_names if signature.robot else ()
+    return _joints(signature.robot, names or range(signature.state_dim))
+
+
+def describe_actions(signature: Signature) -> list[Joint]:
+    names = signature.robot.actions.names if signature.robot else signature.action_names
+    return _joints(signature.robot, names or range(signature.action_dim))
+
+
+def _joints(robot: Robot | None, names: Iterable[object]) -> list[Joint]:
+    return [(name, robot.joint(name).unit if robot else None) for name in map(str, names)]
 
 
 def _check_joints(robot: Robot, signature: Signature) -> None:

@@ -1,19 +1,22 @@
-"""How far the served path is from plain fp32."""
+"""The plain path: torch's operations on the checkpoint's own weights, which the served path is held to."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 
 from qi_kernels.ops import Ops
-from qi_models.interface import Call, Floats
+from qi_models.interface import Call, Floats, Model
+from qi_server.backend import Backend
 from qi_server.engine import Engine
-from qi_server.policy import Policy
+
+if TYPE_CHECKING:
+    from qi_server.policy import Policy
 
 
-def encode(policy: Policy, observations: Sequence[Mapping[str, Any]]) -> list[Call]:
+def encode(policy: "Policy", observations: Sequence[Mapping[str, Any]]) -> list[Call]:
     return [policy.model.processor.encode(policy.reader.read(observation)) for observation in observations]
 
 
@@ -27,12 +30,20 @@ def run_calls(engine: Engine, calls: Sequence[Call]) -> Floats:
     return np.stack(outputs)
 
 
-def plain_engine(policy: Policy, dtype: torch.dtype) -> Engine:
-    """Plain torch on the checkpoint's own weights, read a layer at a time so that it fits beside the model."""
-    backend = replace(policy.backend, ops=Ops(policy.backend.ops.device, dtype))
+def build_plain(model: Model, served: Backend, dtype: torch.dtype) -> Engine:
+    """It reads the large networks a layer at a time, so that it fits beside the model."""
+    backend = replace(served, ops=Ops(served.ops.device, dtype))
     with backend.active():
-        network = policy.model.build(backend.ops, resident=False)
-        return Engine(network, backend, len(policy.model.processor.signature.cameras))
+        network = model.build(backend.ops, resident=False)
+        return Engine(network, backend, len(model.processor.signature.cameras))
+
+
+def plain_engine(policy: "Policy", dtype: torch.dtype) -> Engine:
+    return build_plain(policy.model, policy.backend, dtype)
+
+
+def is_plain(backend: Backend) -> bool:
+    return type(backend.ops) is Ops and backend.precision == "fp32"
 
 
 def relative_error(outputs: Floats, expected: Floats) -> float:

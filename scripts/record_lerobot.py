@@ -1,6 +1,7 @@
 """Records LeRobot's pi0.5 and pi0 on tiny checkpoints: python scripts/record_lerobot.py OUTDIR
 
-It needs `lerobot[pi]` 0.4 or later, and no network. From 0.5 on it also needs `peft`. Nothing of Qi is imported.
+It needs `lerobot[pi]` 0.4 or later, and no network. From 0.5 on it also needs `peft`.
+Nothing of Qi is imported.
 """
 
 import shutil
@@ -144,7 +145,9 @@ def record_adapter(folder: Path, base: Path, family: str, setup: Setup, override
     adapted = policy.wrap_with_peft(peft_cli_overrides={"r": 4} | overrides)
     for name, tensor in adapted.named_parameters():
         if tensor.requires_grad:
-            tensor.data.copy_(torch.from_numpy(draw_weight(name, tensor.shape)) / (4 if "lora_" in name else 1))
+            tensor.data.copy_(
+                torch.from_numpy(draw_weight(name, tensor.shape)) / (4 if "lora_" in name else 1)
+            )
     adapted.save_pretrained(checkpoint)
     adapted.config.save_pretrained(checkpoint)
     (checkpoint / "README.md").unlink()
@@ -183,7 +186,11 @@ def main(out: Path) -> None:
             if not IS_04:
                 base = f"lerobot-{family}"
                 record_adapter(
-                    out / f"{base}-lora", out / base / "checkpoint", family, setups(family)[base], ADAPTERS[family]
+                    out / f"{base}-lora",
+                    out / base / "checkpoint",
+                    family,
+                    setups(family)[base],
+                    ADAPTERS[family],
                 )
 
 

@@ -1,4 +1,6 @@
-"""Records openpi's JAX policies on tiny Orbax checkpoints: python scripts/record_openpi_jax.py OUTDIR OPENPI COMMIT
+"""Records openpi's JAX policies on tiny Orbax checkpoints.
+
+    python scripts/record_openpi_jax.py OUTDIR OPENPI COMMIT
 
 Run it in openpi's own environment. OPENPI is its checkout, for the converter. It needs no network, and
 nothing of Qi is imported. These weights are kept whole, so they take few values and compress well.
@@ -51,7 +53,7 @@ def draw(path: tuple[str, ...], shape: tuple[int, ...]) -> Any:
 
 
 def save_checkpoint(folder: Path, config: Any, as_trained: bool) -> None:
-    """As training writes it, with `value` leaves, sharded; or else as a plain tree, as the released ones are."""
+    """As training writes it, with `value` leaves, sharded; or else a plain tree, as the released are."""
     leaf = ("value",) if as_trained else ()
     params = traverse_util.unflatten_dict(
         {path + leaf: draw(path, array.shape) for path, array in outline(config).items()}
@@ -63,7 +65,9 @@ def save_checkpoint(folder: Path, config: Any, as_trained: bool) -> None:
         checkpointer.save(folder.resolve() / "params", {"params": params})
     save_statistics(folder, config)
     for asset in (folder / "assets").iterdir():
-        if not any(robot in config.name for robot in (asset.name, *(inner.name for inner in asset.iterdir()))):
+        if not any(
+            robot in config.name for robot in (asset.name, *(inner.name for inner in asset.iterdir()))
+        ):
             shutil.rmtree(asset)
 
 
@@ -103,10 +107,14 @@ def main(out: Path, openpi: Path, commit: str) -> None:
             patch.object(gemma, "PALIGEMMA_VOCAB_SIZE", VOCABULARY),
             patch.object(siglip, "decode_variant", lambda _: VISION),
             # Serving would otherwise cast to bf16.
-            patch.object(model, "restore_params", lambda path, **rest: RESTORE(path, **rest | {"dtype": "float32"})),
+            patch.object(
+                model, "restore_params", lambda path, **rest: RESTORE(path, **rest | {"dtype": "float32"})
+            ),
         ):
             save_checkpoint(folder / "checkpoint", config, as_trained="lora" in name)
-            write_recording(folder, f"openpi {commit}, Orbax {ocp.__version__}", [record(folder / "checkpoint", config)])
+            write_recording(
+                folder, f"openpi {commit}, Orbax {ocp.__version__}", [record(folder / "checkpoint", config)]
+            )
             if "lora" not in name:  # The converter drops adapters.
                 checksums = converted_checksums(folder / "checkpoint", config, openpi)
                 (folder / "converted.json").write_text(json.dumps(checksums, indent=0) + "\n")

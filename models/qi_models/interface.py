@@ -116,6 +116,10 @@ class Processor(Protocol):
     def signature(self) -> Signature: ...
 
     @property
+    def relative(self) -> tuple[int, ...]:
+        """The actions that the model gives as offsets from the state."""
+
+    @property
     def trained_delay(self) -> int:
         """The most committed actions that training clamped; 0 if it clamped none."""
 

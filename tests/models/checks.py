@@ -16,5 +16,3 @@ def assert_refused(saved, cause, **settings):
 
 def assert_as_recorded(saved, **settings):
     np.testing.assert_allclose(saved.actions(**settings), saved.case.actions, rtol=0, atol=TOLERANCE)
-
-

@@ -69,7 +69,12 @@ class Bucket(Handler):
 
     def describe(self, name, data):
         checksum = base64.b64encode(google_crc32c.value(data).to_bytes(4, "big")).decode()
-        return {"name": name, "size": str(len(data)), "generation": str(google_crc32c.value(data)), "crc32c": checksum}
+        return {
+            "name": name,
+            "size": str(len(data)),
+            "generation": str(google_crc32c.value(data)),
+            "crc32c": checksum,
+        }
 
 
 class Hub(Handler):
@@ -89,9 +94,13 @@ class Hub(Handler):
             headers = {"X-Repo-Commit": commit, "ETag": hashlib.sha1(files[file]).hexdigest()}
             return self.send(200, files[file], headers)
         if kind == "tree":
-            rows = [{"type": "file", "path": file, "size": len(files[file]), "oid": "0" * 40} for file in files]
+            rows = [
+                {"type": "file", "path": file, "size": len(files[file]), "oid": "0" * 40} for file in files
+            ]
             return self.send(200, rows)
-        return self.send(200, {"id": key[0], "sha": commit, "siblings": [{"rfilename": file} for file in files]})
+        return self.send(
+            200, {"id": key[0], "sha": commit, "siblings": [{"rfilename": file} for file in files]}
+        )
 
 
 @pytest.fixture
@@ -139,7 +148,9 @@ def forbid_network(monkeypatch):
     monkeypatch.setattr(socket, "getaddrinfo", connect)
 
 
-def test_a_jax_checkpoint_and_its_tokenizer_come_from_buckets_and_then_from_the_cache(serve, checkpoint, monkeypatch):
+def test_a_jax_checkpoint_and_its_tokenizer_come_from_buckets_and_then_from_the_cache(
+    serve, checkpoint, monkeypatch
+):
     bucket, saved = serve(Bucket), checkpoint("openpi-jax-pi05")
     shutil.rmtree(saved.folder / "tokenizer")
     bucket.files = contents(saved.folder, "lab/runs/pi05/") | {
@@ -178,7 +189,9 @@ def test_a_broken_connection_is_resumed(bucket, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("later", "ranges", "start"), [(DATA, True, 3000), (DATA, False, 3000), (DATA[::-1], True, 0)], ids=range(3)
+    ("later", "ranges", "start"),
+    [(DATA, True, 3000), (DATA, False, 3000), (DATA[::-1], True, 0)],
+    ids=range(3),
 )
 def test_a_later_start_resumes_unless_the_object_changed(bucket, tmp_path, later, ranges, start):
     bucket.cut = lambda start: 0 if start else 3000
@@ -236,7 +249,9 @@ def test_a_folder_needs_no_network(serve, checkpoint, monkeypatch, name):
     assert_as_recorded(checkpoint(name))
 
 
-def test_hub_revisions_folders_and_an_adapters_base_then_the_same_from_the_cache(serve, checkpoint, monkeypatch):
+def test_hub_revisions_folders_and_an_adapters_base_then_the_same_from_the_cache(
+    serve, checkpoint, monkeypatch
+):
     hub, names = serve(Hub), ("lerobot-pi0", "lerobot-pi05", "lerobot-pi05-lora", "openpi-jax-pi05")
     main, tagged, adapter, jax = map(checkpoint, names)
     with adapter.json("adapter_config.json") as config:
@@ -247,7 +262,12 @@ def test_hub_revisions_folders_and_an_adapters_base_then_the_same_from_the_cache
         ("lab/adapter", "main"): contents(adapter.folder),
         ("lab/runs", "main"): contents(jax.folder, "pi05/2999/") | {"pi05/999/params/_METADATA": b"old"},
     }
-    main.folder, tagged.folder, adapter.folder, jax.folder = "lab/arm", "lab/arm@v1.0", "lab/adapter", "lab/runs/pi05/2999"
+    main.folder, tagged.folder, adapter.folder, jax.folder = (
+        "lab/arm",
+        "lab/arm@v1.0",
+        "lab/adapter",
+        "lab/runs/pi05/2999",
+    )
     for saved in (adapter, main, tagged, jax):
         assert_as_recorded(saved)
     assert not [path for path, _ in hub.requests if "checkpoints/1" in path or "/999/" in path]

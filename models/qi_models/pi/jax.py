@@ -42,7 +42,7 @@ def _to_heads(array: Tensor) -> Tensor:
 class Source(NamedTuple):
     array: str
     arrange: Callable[[Tensor], Tensor] = _same
-    index: tuple[int, ...] = ()
+    position: tuple[int, ...] = ()
 
     @property
     def adapters(self) -> tuple[str, str]:
@@ -92,11 +92,11 @@ def _sources(shapes: Shapes) -> Sources:
     def stacked(prefix: str, layer: Sources) -> Sources:
         for name, source in layer:
             for index in range(min(MAX_LAYERS, *shapes.get(source.array, ())[:1] or (0,))):
-                yield f"{prefix}.layers.{index}.{name}", source._replace(index=(index, *source.index))
+                yield f"{prefix}.layers.{index}.{name}", source._replace(position=(index, *source.position))
 
     embeddings = f"{VISION}.embeddings"
     yield from _dense(f"{embeddings}.patch_embedding", f"{IMAGE}/embedding", lambda k: k.permute(3, 2, 0, 1))
-    yield f"{embeddings}.position_embedding.weight", Source(f"{IMAGE}/pos_embedding", index=(0,))
+    yield f"{embeddings}.position_embedding.weight", Source(f"{IMAGE}/pos_embedding", position=(0,))
     yield from stacked(f"{VISION}.encoder", _vision_layer())
     yield from _norm(f"{VISION}.post_layernorm", f"{IMAGE}/Transformer/encoder_norm")
     yield from _dense(PROJECTOR, f"{IMAGE}/head")
@@ -134,7 +134,7 @@ class JaxTensors:
             self._arrays.split(stacked | {TABLE: TABLE_CHUNK})
             self._is_split = True
         source = self._sources[name]
-        index = source.index if rows is None else (*source.index, rows)
+        index = source.position if rows is None else (*source.position, rows)
         parts = [self._arrays.read(part, index, device) for part in self._parts(source)]
         return self._combine(source, *parts).to(dtype).contiguous()
 
@@ -144,7 +144,7 @@ class JaxTensors:
     def _shape(self, source: Source) -> tuple[int, ...]:
         shapes = {part: self._arrays.shapes[part] for part in self._parts(source)}
         try:
-            parts = [torch.empty(shape, device="meta")[source.index] for shape in shapes.values()]
+            parts = [torch.empty(shape, device="meta")[source.position] for shape in shapes.values()]
             return tuple(self._combine(source, *parts).shape)
         except (RuntimeError, IndexError) as error:
             raise LoadError(f"{self._arrays.folder}: misshapen arrays: {shapes}") from error

@@ -1,0 +1,1 @@
+"""Whether the served actions are the right ones."""

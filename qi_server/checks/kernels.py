@@ -1,0 +1,112 @@
+"""The served path against plain fp32, on this machine."""
+
+import hashlib
+import logging
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from importlib.metadata import version
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from qi_models.errors import LoadError
+from qi_models.files import stamp
+from qi_models.interface import Call, Floats, Model, Observation
+from qi_server.backend import Backend
+from qi_server.checks.comparison import ROUNDING, Comparison, half_ranges, tolerance_for, worst_chunk
+from qi_server.checks.scenes import make_scene
+from qi_server.engine import Engine
+from qi_server.observation import ObservationReader
+from qi_server.verify import build_plain, run_calls
+
+log = logging.getLogger(__name__)
+
+ROUNDING_ALLOWANCE = 2
+"""Times the error of plain bf16, which is how the training stacks serve."""
+
+Case = tuple[Observation, Call]
+
+
+def act(
+    model: Model, engine: Engine, cases: Sequence[Case], on_call: Callable[[int], None] | None = None
+) -> Floats:
+    """In the robot's units, before any limit."""
+    chunks = []
+    for index, (observation, call) in enumerate(cases):
+        if on_call:
+            on_call(index)
+        with np.errstate(all="ignore"):
+            chunks.append(model.processor.decode(run_calls(engine, [call])[0], observation))
+    return np.stack(chunks)
+
+
+def check_kernels(
+    model: Model,
+    engine: Engine,
+    cases: Sequence[Case],
+    tolerance: float | None = None,
+    on_call: Callable[[int], None] | None = None,
+) -> Comparison:
+    backend, signature = engine.backend, model.processor.signature
+    exact = act(model, build_plain(model, backend, torch.float32), cases, on_call)
+    title = f"{backend.precision} as served against plain fp32, on {len(cases)} calls"
+    allowed = tolerance or tolerance_for(backend.precision)
+    result = Comparison.of(title, signature, act(model, engine, cases), exact, allowed)
+    if result.passed or tolerance or backend.precision == "fp32":
+        return result
+    # Some weights magnify rounding. That is no fault of the kernels.
+    rounding = worst_chunk(act(model, build_plain(model, backend, torch.bfloat16), cases, on_call), exact)
+    scales = half_ranges(signature)
+    share = np.nan_to_num(rounding / (scales + ROUNDING), posinf=0).max()
+    if ROUNDING_ALLOWANCE * share <= allowed:
+        return result
+    return replace(
+        result,
+        limit=ROUNDING_ALLOWANCE * share * scales + ROUNDING,
+        note=f"Plain bf16 is itself off by {share:.1%} of half a joint's range, so twice that is allowed.",
+    )
+
+
+class StartupCheck:
+    """One call through the whole served path. Plain fp32's answer is computed before the model takes its
+    memory, and kept for later starts."""
+
+    def __init__(self, model: Model, backend: Backend, reader: ObservationReader, cache_dir: Path) -> None:
+        observation = reader.read(make_scene(reader, seed=0, prompt="wait"))
+        call = model.processor.encode(observation)
+        self._model, self._case = model, (observation, call)
+        path = cache_dir / "checks" / f"{_fingerprint(model, call)}.npy"
+        try:
+            self._exact = np.load(path)
+        except (OSError, ValueError, EOFError):
+            self._exact = run_calls(build_plain(model, backend, torch.float32), [call])[0]
+            torch.cuda.empty_cache()
+            if model.files:
+                with suppress(OSError):
+                    path.parent.mkdir(parents=True, exist_ok=True)
+                    np.save(path, self._exact)
+
+    def run(self, engine: Engine) -> None:
+        model, precision = self._model, engine.backend.precision
+        actions, exact = act(model, engine, [self._case]), model.processor.decode(self._exact, self._case[0])
+        result = Comparison.of("", model.processor.signature, actions, exact[None], tolerance_for(precision))
+        if not result.passed:
+            # Afresh, so that what was kept never decides a failure.
+            result = check_kernels(model, engine, [self._case])
+            torch.cuda.empty_cache()
+        if not result.passed:
+            raise LoadError(
+                f"the self-check failed: in {precision} against plain fp32, {result.worst()}. "
+                "Try --precision bf16 or --kernels portable; qi verify lists every joint"
+            )
+        log.info("The self-check passed: at worst, %s", result.worst())
+
+
+def _fingerprint(model: Model, call: Call) -> str:
+    facts = (version("qi-server"), stamp(model.files), model.steps, call.variant)
+    digest = hashlib.sha256(repr(facts).encode())
+    for array in (*call.arrays.values(), *(part for frame in call.frames for part in frame)):
+        digest.update(array.tobytes())
+    return digest.hexdigest()[:24]

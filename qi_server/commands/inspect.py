@@ -1,0 +1,33 @@
+import json
+
+from qi_server.options import (
+    AsJson,
+    BaseModel,
+    Config,
+    LeRobotVersion,
+    Model,
+    Preset,
+    Statistics,
+    Tokenizer,
+    command,
+)
+
+
+def inspect(
+    model: Model,
+    config: Config = None,
+    preset: Preset = None,
+    tokenizer: Tokenizer = None,
+    lerobot_version: LeRobotVersion = None,
+    statistics: Statistics = None,
+    base_model: BaseModel = None,
+    as_json: AsJson = False,
+) -> None:
+    """Say what a checkpoint is, expects and needs, without loading its weights."""
+    flags = dict(locals())
+    from qi_server.description import as_text, describe_model
+    from qi_server.settings import read_settings
+
+    with command():
+        facts = describe_model(model, read_settings(config, flags))
+    print(json.dumps(facts) if as_json else "\n".join(as_text(facts)).rstrip())
