@@ -7,14 +7,18 @@ import os
 import threading
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from queue import Empty, Full, Queue
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from qi_models.errors import LoadError
 from qi_models.interface import Floats
 from qi_server import recording, wire
+from qi_server.settings import ServerSettings
+
+if TYPE_CHECKING:
+    from qi_server.policy import Policy
 
 log = logging.getLogger(__name__)
 
@@ -167,3 +171,19 @@ class Recorder:
         if time.monotonic() - self._warned >= WARNING_SECONDS:
             self._warned = time.monotonic()
             log.warning("The recorder has lost %d calls so far: %s", self.lost, reason)
+
+
+@contextmanager
+def recording_calls(policy: "Policy", settings: ServerSettings) -> Iterator[None]:
+    """Records the policy's calls while the block lasts, if the settings ask for that."""
+    if not settings.record:
+        yield
+        return
+    facts = {
+        key: str(policy.metadata[key]) for key in ("family", "precision", "steps", "device", "qi_version")
+    }
+    with closing(Recorder(settings.record, settings.record_mb, facts)) as policy.recorder:
+        try:
+            yield
+        finally:
+            policy.recorder = None
