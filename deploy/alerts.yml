@@ -45,6 +45,11 @@ groups:
         labels: {severity: warning}
         annotations: {summary: "The policy keeps running into a joint limit."}
 
+      - alert: QiFarState
+        expr: increase(qi_far_states_total[5m]) > 0
+        labels: {severity: warning}
+        annotations: {summary: "A state was far outside the range of training. Check units and joint order."}
+
       - alert: QiThrottled
         expr: qi_throttled == 1 or rate(qi_overcurrent_events_total[1m]) > 0
         for: 2m

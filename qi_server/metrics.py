@@ -114,6 +114,8 @@ class Metrics:
         self.dropped = self._counters("qi_dropped", "Observations given no chunk.", "reason", DROP_REASONS)
         self.guided = self._counter("qi_guided_chunks", "Chunks that continued committed actions.")
         self.limited = self._counters("qi_limited", "Action values that a limit changed.", "limit", LIMITS)
+        self.far_states = self._counter("qi_far_states", "States far outside the range of training.")
+        self.unrecorded = self._gauge("qi_unrecorded_calls", "Calls that the flight recorder has lost.")
         self.observation_age = Histogram(
             "qi_observation_age_seconds",
             "The age of an observation when its chunk is sent.",

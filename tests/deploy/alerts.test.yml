@@ -7,6 +7,7 @@ tests:
     input_series:
       - {series: 'up{job="qi"}', values: 1x20 0 1x280}
       - {series: 'qi_ready{job="qi"}', values: 1x300}
+      - {series: 'qi_far_states_total{job="qi"}', values: 4x300}
       - {series: 'process_start_time_seconds{job="qi"}', values: 1x20 2x280}
       - {series: 'process_resident_memory_bytes{job="qi"}', values: 1e9x20 2e9x280}
       - {series: 'qi_model_info{job="qi", random_weights="false"}', values: 1x300}
@@ -143,3 +144,13 @@ tests:
         exp_alerts:
           - exp_labels: {job: qi, severity: warning}
             exp_annotations: {summary: "Resident memory has grown by over 200 MB in an hour."}
+
+  - interval: 30s
+    input_series:
+      - {series: 'qi_far_states_total{job="qi"}', values: 0 0 1x10}
+    alert_rule_test:
+      - alertname: QiFarState
+        eval_time: 2m
+        exp_alerts:
+          - exp_labels: {job: qi, severity: warning}
+            exp_annotations: {summary: "A state was far outside the range of training. Check units and joint order."}
