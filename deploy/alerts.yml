@@ -64,8 +64,8 @@ groups:
 
       - alert: QiMemoryGrowing
         expr: >-
-          process_resident_memory_bytes{job="qi"} - process_resident_memory_bytes offset 1h > 200e6
+          qi_anonymous_memory_bytes - qi_anonymous_memory_bytes offset 1h > 200e6
           and changes(process_start_time_seconds[70m]) == 0
         for: 30m
         labels: {severity: warning}
-        annotations: {summary: "Resident memory has grown by over 200 MB in an hour."}
+        annotations: {summary: "Memory has grown by over 200 MB in an hour."}

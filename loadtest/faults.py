@@ -119,7 +119,7 @@ class Faults:
             raise Broke(", ".join(f"{name} went from {before[name]:g} to {after[name]:g}" for name in HELD))
         change = {name: after[name] - before[name] for name in before}
         refused = {name.split()[1]: n for name, n in change.items() if name.startswith("qi_errors") and n}
-        return refused | {"resident_growth_mb": change["process_resident_memory_bytes"] / 1e6}
+        return refused | {"anonymous_growth_mb": change["qi_anonymous_memory_bytes"] / 1e6}
 
     @asynccontextmanager
     async def _client(self, streaming: bool) -> AsyncIterator[ClientConnection]:

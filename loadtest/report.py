@@ -15,6 +15,7 @@ PERCENTILES = {"p50": 50, "p99": 99, "p99.9": 99.9, "max": 100}
 WARM_UP_SHARE = 0.01
 MEMORY = {
     "resident_mb": "process_resident_memory_bytes",
+    "anonymous_mb": "qi_anonymous_memory_bytes",
     "gpu_reserved_mb": "qi_gpu_memory_bytes",
     "gpu_used_mb": "qi_gpu_used_bytes gpu",
 }

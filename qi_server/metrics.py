@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, get_args
 
 import numpy as np
+import psutil
 from prometheus_client import (
     CollectorRegistry,
     Counter,
@@ -99,6 +100,12 @@ class Paced(Collector):
                 yield sample
 
 
+def _anonymous_bytes() -> int:
+    """Resident memory also counts libraries' pages, which the kernel drops at will. That can hide a leak."""
+    memory = psutil.Process().memory_info()
+    return memory.rss - memory.shared
+
+
 class Metrics:
     def __init__(self, metadata: Mapping[str, Any], gpu_bytes: Callable[[], int]) -> None:
         self.registry = CollectorRegistry()
@@ -125,6 +132,9 @@ class Metrics:
         self.clients = self._gauge("qi_clients", "Open WebSocket connections.")
         self.ready = self._gauge("qi_ready", "1 while /readyz answers 200.")
         self._gauge("qi_gpu_memory_bytes", "GPU memory that torch has reserved.").set_function(gpu_bytes)
+        self._gauge("qi_anonymous_memory_bytes", "Resident memory that no file backs.").set_function(
+            _anonymous_bytes
+        )
         Info("qi_model", "The model being served.", registry=self.registry).info(
             {key: str(metadata[key]).lower() for key in MODEL_LABELS}
         )

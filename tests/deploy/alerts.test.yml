@@ -9,7 +9,7 @@ tests:
       - {series: 'qi_ready{job="qi"}', values: 1x300}
       - {series: 'qi_far_states_total{job="qi"}', values: 4x300}
       - {series: 'process_start_time_seconds{job="qi"}', values: 1x20 2x280}
-      - {series: 'process_resident_memory_bytes{job="qi"}', values: 1e9x20 2e9x280}
+      - {series: 'qi_anonymous_memory_bytes{job="qi"}', values: 1e9x20 2e9x280}
       - {series: 'qi_model_info{job="qi", random_weights="false"}', values: 1x300}
       - {series: 'qi_requests_total{job="qi"}', values: 0+1000x300}
       - {series: 'qi_dropped_total{job="qi", reason="deadline"}', values: 0+9x300}
@@ -136,14 +136,14 @@ tests:
 
   - interval: 30s
     input_series:
-      - {series: 'process_resident_memory_bytes{job="qi"}', values: 0+2000000x300}
+      - {series: 'qi_anonymous_memory_bytes{job="qi"}', values: 0+2000000x300}
       - {series: 'process_start_time_seconds{job="qi"}', values: 1x300}
     alert_rule_test:
       - alertname: QiMemoryGrowing
         eval_time: 100m
         exp_alerts:
           - exp_labels: {job: qi, severity: warning}
-            exp_annotations: {summary: "Resident memory has grown by over 200 MB in an hour."}
+            exp_annotations: {summary: "Memory has grown by over 200 MB in an hour."}
 
   - interval: 30s
     input_series:

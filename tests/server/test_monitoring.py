@@ -44,6 +44,7 @@ def test_metrics_describe_what_happened():
     errors = {key[1]: value for key, value in samples.items() if key[0] == "qi_errors_total" and value}
     assert errors == {"missing_input": 1}
     assert samples["qi_clients",] == 1
+    assert 0 < samples["qi_anonymous_memory_bytes",] < samples["process_resident_memory_bytes",]
     assert samples["qi_gpu_memory_bytes",] == 0
     info = next(line for line in page.splitlines() if line.startswith("qi_model_info"))
     assert all(label in info for label in ('family="pi05"', 'precision="fp32"', 'random_weights="true"'))
