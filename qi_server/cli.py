@@ -8,6 +8,9 @@ import typer
 from typer import Option
 
 from qi_server.bench.command import bench
+from qi_server.commands.doctor import doctor
+from qi_server.commands.inspect import inspect
+from qi_server.commands.verify import verify
 from qi_server.options import (
     AsJson,
     BaseModel,
@@ -70,6 +73,10 @@ def serve(
 
 
 app.command()(bench)
+
+
+for subcommand in (inspect, verify, doctor):
+    app.command()(subcommand)
 
 
 @app.command()

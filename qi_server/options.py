@@ -11,10 +11,10 @@ from typer import Argument, Option
 from qi_models.errors import LoadError
 from qi_server.logs import start_logging
 
-Model = Annotated[str, Argument(help="A checkpoint folder, a hub id, random:FAMILY or random:FAMILY-tiny.")]
+Model = Annotated[str, Argument(help="A folder, a hub id, gs://..., or random:FAMILY.")]
 Config = Annotated[Path | None, Option(help="A TOML file of settings.")]
 Preset = Annotated[
-    str | None, Option(help="A robot (libero, droid, aloha, unitree_g1) or an openpi config's name.")
+    str | None, Option(help="A robot (libero, droid, aloha, unitree_g1, FILE.toml) or an openpi config.")
 ]
 Tokenizer = Annotated[
     Path | None, Option(help="A SentencePiece model, a tokenizer.json, or a folder with one.")

@@ -2,7 +2,6 @@
 
 import logging
 import threading
-from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -11,24 +10,29 @@ from importlib.metadata import version
 from os import PathLike
 from queue import LifoQueue
 from time import perf_counter
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 
 from qi_models.errors import LoadError, RequestError
 from qi_models.files import first_line, validate
-from qi_models.interface import Floats, Model, Observation, Options, Variant
+from qi_models.interface import Floats, Model, Options
 from qi_models.registry import open_model
 from qi_server.backend import Backend
+from qi_server.calls import Chunk, Request
+from qi_server.checks.kernels import StartupCheck
 from qi_server.engine import Engine
 from qi_server.limits import Limits
 from qi_server.motion import MotionReader
 from qi_server.observation import ObservationReader
 from qi_server.progress import Report, show_progress
+from qi_server.ranges import StateWatch
+from qi_server.recorder import Recorder
 from qi_server.samples import sample_observation
 from qi_server.settings import PolicySettings
 from qi_server.staging import Slot
+from qi_server.verify import is_plain
 
 log = logging.getLogger(__name__)
 
@@ -36,39 +40,6 @@ T = TypeVar("T")
 OLDEST_TORCH = (2, 10)
 SLOTS = 2
 """One call runs while the next is prepared."""
-
-
-class Request(NamedTuple):
-    message: Mapping[str, Any]
-    observation: Observation
-    variant: Variant
-    slot: Slot
-    seconds: float
-
-
-class Chunk(NamedTuple):
-    actions: Floats
-    guided: bool
-    limited: Counter[str]
-    launched: float
-    preprocess: float
-    gpu: float
-    postprocess: float
-
-    def reply(self) -> dict[str, Any]:
-        stages = {"preprocess_ms": self.preprocess, "infer_ms": self.gpu, "postprocess_ms": self.postprocess}
-        return {"actions": self.actions, "policy_timing": {name: 1e3 * took for name, took in stages.items()}}
-
-    def timing(self, received: float, decoded: float) -> dict[str, float]:
-        """Seconds in each stage, from the message's arrival until now."""
-        return {
-            "decode": decoded - received,
-            "queue": self.launched - decoded - self.preprocess,
-            "preprocess": self.preprocess,
-            "gpu": self.gpu,
-            "postprocess": self.postprocess,
-            "total": perf_counter() - received,
-        }
 
 
 class Policy:
@@ -83,6 +54,8 @@ class Policy:
         self.motions = MotionReader(self.model, settings)
         self.limits = Limits(settings, self.model.processor.signature, self.reader.layout)
         self.metadata = self._describe(self.model)
+        self.recorder: Recorder | None = None
+        self._watch: StateWatch | None = None
         self._slots: LifoQueue[Slot] = LifoQueue()
         self._lock = threading.Lock()
         self._thread = None if self.backend.gpu else ThreadPoolExecutor(1, "qi-cpu")
@@ -96,6 +69,8 @@ class Policy:
             raise LoadError(f"too little memory: {first_line(error)}") from error
         except RequestError as error:
             raise LoadError(f"the first inference failed: {error}") from error
+        # Only now, because the warm-up's state is made up.
+        self._watch = StateWatch(self.model.processor.signature)
 
     @classmethod
     def load(cls, model: str | PathLike[str], **settings: Any) -> "Policy":
@@ -128,7 +103,8 @@ class Policy:
         processor, observation = self.model.processor, request.observation
         with self._lock:
             started = perf_counter()
-            motion = self.motions.read({**request.message, **history} if history else request.message)
+            message = {**request.message, **history} if history else request.message
+            motion = self.motions.read(message)
             if motion.prefix:
                 request.slot.write_arrays(processor.encode_prefix(motion.prefix, observation))
             launched = perf_counter()
@@ -137,11 +113,16 @@ class Policy:
         actions = processor.decode(output, observation)
         # The raw output is checked too, because clipping a gripper would hide an infinity.
         if not (np.isfinite(output).all() and np.isfinite(actions).all()):
+            if self.recorder:
+                self.recorder.add(message, observation.noise, None)
             hint = "; fp16 may have overflowed, so try bf16" if self.backend.precision == "fp16" else ""
             raise RequestError(f"actions: the model gave NaN or infinity{hint}", "invalid_output")
         actions, limited = self.limits.apply(actions, observation.state, motion)
+        far_state = bool(self._watch and self._watch.is_far(observation.state))
+        if self.recorder:
+            self.recorder.add(message, observation.noise, actions)
         seconds = (request.seconds + launched - started, computed - launched, perf_counter() - computed)
-        return Chunk(actions, bool(motion.prefix), limited, launched, *seconds)
+        return Chunk(actions, bool(motion.prefix), limited, far_state, launched, *seconds)
 
     def _run_network(self, request: Request) -> Floats:
         with self.backend.active():
@@ -157,6 +138,10 @@ class Policy:
         return self._thread.submit(work, *arguments).result() if self._thread else work(*arguments)
 
     def _start(self, settings: PolicySettings, report: Report) -> None:
+        check = None
+        if settings.self_check and not is_plain(self.backend):
+            report("Preparing the self-check", 0, 1)
+            check = self._compute(StartupCheck, self.model, self.backend, self.reader, settings.cache_dir)
         on_read = partial(report, "Loading weights")
         network = self._compute(partial(self.model.build, self.backend.ops, on_read=on_read))
         self.engine = Engine(network, self.backend, len(self.model.processor.signature.cameras), SLOTS)
@@ -169,6 +154,8 @@ class Policy:
             self.engine.tune(samples, settings.cache_dir, settings.tuning_seconds, report)
             self.engine.capture(samples, report)
         report("Warming up", 0, 1)
+        if check:
+            self._compute(check.run, self.engine)
         with self.prepare(self.sample) as first, self.prepare(self.sample) as second:
             second.slot.send_ahead()
             self.warm_up_seconds = max(self.run(request).gpu for request in (first, second))

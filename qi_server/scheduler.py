@@ -13,9 +13,10 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from qi_models.errors import RequestError
+from qi_server.calls import Chunk, Request
 from qi_server.health import Health
 from qi_server.motion import Plan
-from qi_server.policy import SLOTS, Chunk, Policy, Request
+from qi_server.policy import SLOTS, Policy
 
 
 class Dropped(NamedTuple):

@@ -11,6 +11,7 @@ import uvloop
 from qi_server import realtime, systemd
 from qi_server.access import Port, bind, port_errors
 from qi_server.policy import Policy
+from qi_server.recorder import recording_calls
 from qi_server.service import Service
 from qi_server.settings import ServerSettings
 from qi_server.websocket import WebSocketTransport
@@ -35,7 +36,7 @@ def serving(policy: Policy, settings: ServerSettings, port: Port | None = None) 
             started.set_exception(error)
 
     url, thread = port.url, threading.Thread(target=run, name="qi-loop")
-    with port.socket, realtime.steady_interpreter():
+    with port.socket, recording_calls(policy, settings), realtime.steady_interpreter():
         with port_errors(settings):
             port.socket.listen()
         thread.start()

@@ -9,9 +9,10 @@ from typing import Any
 import torch
 
 from qi_server import realtime
+from qi_server.calls import Chunk
 from qi_server.health import Health
 from qi_server.metrics import Metrics
-from qi_server.policy import Chunk, Policy
+from qi_server.policy import Policy
 from qi_server.scheduler import Job, Outcome, Refusal, Scheduler, Session
 from qi_server.settings import ServerSettings
 
@@ -33,6 +34,8 @@ class Service:
             policy.metadata, torch.cuda.memory_reserved if policy.backend.gpu else lambda: 0
         )
         self.metrics.ready.set_function(self.is_ready)
+        if recorder := policy.recorder:
+            self.metrics.unrecorded.set_function(lambda: recorder.lost)
         self.scheduler = Scheduler(policy, self.health)
         self._loop, self._last_job = asyncio.get_running_loop(), 0.0
 
@@ -62,6 +65,8 @@ class Service:
         """`timing` is `Chunk.timing`'s, once the chunk is sent. `age` is the observation's, on arrival."""
         self.metrics.observe(**timing)
         self.metrics.observation_age.observe(age + timing["total"])
+        if chunk.far_state:
+            self.metrics.far_states.inc()
         if chunk.guided:
             self.metrics.guided.inc()
         for kind, values in chunk.limited.items():

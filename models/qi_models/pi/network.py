@@ -58,7 +58,7 @@ class PiNetwork:
         )
         self.origin = Span(torch.zeros(1, device=ops.device, dtype=torch.int32))
 
-        self.token_table = load.hold(load.matrix, EMBEDDING)
+        self.embed_tokens = load.table(EMBEDDING)
         self.vision = Siglip(load / VISION, sizes.vision, workload.canvas, workload.largest.views)
         self.projector = load.after_norm(self.vision.final_shift, *load.affine(PROJECTOR))
 
@@ -88,7 +88,7 @@ class PiNetwork:
             )
 
         def language(images: Tensor) -> Tensor:
-            text = torch.embedding(self.token_table(), inputs["tokens"][:, : variant.tokens])
+            text = self.embed_tokens(inputs["tokens"][:, : variant.tokens])
             prefix = torch.cat([images, text * math.sqrt(self.sizes.language.width)], 1)
             cache = self.cache[:, :, : prefix.shape[1]]
             stream = self.ops.norm(prefix, self.language.norms[0].scale[0])
