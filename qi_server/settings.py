@@ -20,13 +20,9 @@ from pydantic import (
 from pydantic_settings import BaseSettings, EnvSettingsSource, SettingsError
 
 from qi_models.errors import LoadError
-from qi_models.files import read_toml, validate
+from qi_models.files import default_cache, read_toml, validate
 
 ENV_PREFIX = "QI_"
-
-
-def _default_cache() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "qi"
 
 
 def _fits_a_header(key: SecretStr) -> SecretStr:
@@ -57,7 +53,7 @@ class PolicySettings(BaseModel):
     kernels: Literal["auto", "portable"] = "auto"
     sms: PositiveInt | None = None
     tuning_seconds: NonNegativeFloat = 45
-    cache_dir: UserPath = Field(default_factory=_default_cache)
+    cache_dir: UserPath = Field(default_factory=default_cache)
     rtc_schedule: Literal["linear", "exp", "ones", "zeros"] = "linear"
     rtc_max_guidance: Positive | None = None
     rtc_execution_horizon: PositiveInt = 10

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, TypeVar
@@ -25,6 +26,10 @@ class Stored(BaseModel):
             if key not in cls.model_fields and key.strip().lower() in cls.model_fields:
                 raise ValueError(f"write {key!r} as {key.strip().lower()!r}")
         return content
+
+
+def default_cache() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "qi"
 
 
 def read_json(path: Path, schema: type[T]) -> T:

@@ -1,6 +1,5 @@
 """All that the engine and the server know of a model."""
 
-import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
@@ -14,6 +13,7 @@ from torch import Tensor
 from qi_kernels.frames import Frame
 from qi_kernels.ops import Ops
 from qi_models.errors import LoadError
+from qi_models.files import default_cache
 from qi_models.robot import Robot
 from qi_models.sampler import Prefix
 
@@ -23,10 +23,6 @@ Image = NDArray[Any]
 Ranges = tuple[tuple[float, float], ...]
 """For each joint, the lowest and highest of its usual values in training."""
 MAX_CAMERAS = 16
-
-
-def default_cache() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "qi"
 
 
 @dataclass(frozen=True)
