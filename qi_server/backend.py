@@ -9,7 +9,7 @@ from typing import Any
 import psutil
 import torch
 
-from qi_kernels.device import Gpu
+from qi_kernels.device import Gpu, prefer_shared_memory
 from qi_kernels.ops import Ops
 from qi_models.errors import LoadError
 from qi_server.settings import PolicySettings
@@ -41,6 +41,8 @@ class Backend:
         gpu = Gpu.current(settings.sms, settings.kernels == "portable")
         if gpu.capability < 80:
             raise LoadError(f"{gpu.name} is older than Ampere, which the kernels need; use --device cpu")
+        if gpu.dependent_launch:
+            prefer_shared_memory()
         stream = _confined_stream(settings.sms) if settings.sms else torch.cuda.Stream()
         precision = settings.precision or "bf16"
         return cls(TunedOps(torch.device("cuda"), PRECISIONS[precision], gpu), precision, gpu, stream)

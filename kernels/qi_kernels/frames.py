@@ -70,11 +70,11 @@ def write_frames(buffer: NDArray[np.uint8], frames: Sequence[Frame]) -> int:
     def append(array: NDArray[np.generic]) -> tuple[int, NDArray[np.generic]]:
         nonlocal end
         start, end = end, _round_up(end + array.nbytes, ALIGNMENT)
-        stored = np.ndarray(array.shape, array.dtype, buffer, start)
+        stored: NDArray[np.generic] = np.ndarray(array.shape, array.dtype, buffer, start)
         stored[...] = array
         return start // array.itemsize, stored
 
-    header = np.ndarray((len(frames), len(Placement._fields)), np.int32, buffer)
+    header: NDArray[np.int32] = np.ndarray((len(frames), len(Placement._fields)), np.int32, buffer)
     for row, (pixels, filters) in zip(header, frames, strict=True):
         filters_at, _ = append(filters)
         # A planar frame stays planar: transposing it would take the host ten times as long as a copy.

@@ -1,7 +1,7 @@
 """Every operation's signature, and its plain torch reference.
 
 Activations are [batch, tokens, width]. A bias, gate or scale is [width], or `Picked` where each row has its
-own.
+own; those of one operation are all of the same sort.
 """
 
 from dataclasses import dataclass, replace
@@ -18,7 +18,7 @@ Activation = Literal["none", "gelu", "silu"]
 
 
 class Picked(NamedTuple):
-    """Row [b, t] uses `table[rows[b, t]]`. The vectors of one operation share `rows`, an input of the call."""
+    """Row [b, t] uses `table[rows[b, t]]`. An operation's vectors share `rows`, an input of the call."""
 
     table: Tensor
     rows: Tensor
@@ -68,7 +68,7 @@ class Ops:
     def pack(
         self, matrix: Tensor, bias: Tensor | None = None, scales: Tensor | None = None, *, paired: int = 0
     ) -> Weight:
-        """`paired` is the size of the output groups whose halves are combined: a rotary head, or gate and up."""
+        """`paired` is the size of output groups whose halves are combined: a rotary head, or gate and up."""
         return Weight(matrix.to(self.dtype).contiguous(), _float(bias), _float(scales))
 
     def patchify(self, frames: Tensor, count: int, canvas: Canvas) -> Tensor:

@@ -1,7 +1,6 @@
 """The operations on Triton kernels and cuBLAS. Which tactic each call uses is data: see `tuning`."""
 
 import math
-from collections import Counter
 from dataclasses import replace
 from typing import Any
 
@@ -9,12 +8,13 @@ import torch
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
+from qi_kernels.candidates import candidates
 from qi_kernels.device import Gpu
 from qi_kernels.frames import Canvas
 from qi_kernels.gpu import attention, flow, matmul, patchify
 from qi_kernels.gpu.epilogue import PAIR_RUN, Buffers, Counts, Product
 from qi_kernels.ops import Activation, Ops, Picked, Span, Stream, Vector, Weight
-from qi_kernels.tactics import Site, Tactic, candidates
+from qi_kernels.tactics import Site, Tactic
 
 
 class TunedOps(Ops):
@@ -22,7 +22,7 @@ class TunedOps(Ops):
         super().__init__(device, dtype)
         self.gpu = gpu
         self.tactics: dict[Site, Tactic] = {}
-        self.visited: Counter[Site] = Counter()
+        self.visited: dict[Site, None] = {}
         self.compiled: list[Any] | None = None
         """While this is a list, kernels are compiled into it and not run."""
         self._pass_starts = torch.empty(0)
@@ -111,35 +111,14 @@ class TunedOps(Ops):
         partials = self._empty(batch, tokens, count, splits, dim)
         log_totals = self._floats(batch, tokens, count, splits) if splits > 1 else None
         grid = (cdiv(tokens * shared, tactic.rows), splits, batch * key_heads)
-        outputs, counts = (
-            (starts, partials, log_totals),
-            (tokens, offset, lead, span, heads, replace(tactic, splits=0)),
-        )
+        rest = (starts, log_totals, tokens, offset, lead, span, heads, replace(tactic, splits=0))
         if tactic.kernel == "portable":
-            arguments = (q, k, v, *outputs, k.stride(0), *counts, self.gpu.dependent_launch)
+            arguments = (q, k, v, partials, k.stride(0), *rest, self.gpu.dependent_launch)
             self._launch(
                 attention.attention, grid, *arguments, num_warps=tactic.warps, num_stages=tactic.stages
             )
         else:
-            from qi_kernels.gpu.hopper import attention as hopper_attention
-            from qi_kernels.gpu.hopper import tiles
-
-            padded = max(64, next_power_of_2(dim))
-            queries = tiles.describe(q, 1, tactic.rows // shared, shared, padded)
-            described = (tiles.describe(tensor, 1, tactic.columns, 1, padded) for tensor in (k, v))
-            self._launch(
-                hopper_attention.attention,
-                grid,
-                queries,
-                *described,
-                tiles.describe(partials, 1, tactic.rows // shared, shared, 1, padded),
-                starts,
-                log_totals,
-                *counts,
-                num_warps=tactic.warps,
-            )
-        if tactic.join:  # LAB
-            return partials.view(-1)[: q.numel()].view(batch, tokens, -1)
+            _hopper().attend(self._launch, grid, tactic, q, k, v, partials, *rest)
         if splits == 1:
             return partials.flatten(2)
         out, rows = self._empty(batch, tokens, count * dim), batch * tokens * count
@@ -184,7 +163,7 @@ class TunedOps(Ops):
             return self._join(inputs @ weight.matrix.T, 1, buffers, counts, product)
         if tactic.splits == 1:
             return self._matmul(inputs, weight.matrix, buffers, counts, product, tactic)
-        partials = Buffers(self._floats(tactic.splits, counts.rows, width))
+        partials = Buffers(self._empty(tactic.splits, counts.rows, width))
         self._matmul(inputs, weight.matrix, partials, counts, Product("partial", width, depth), tactic)
         return self._join(partials.out, tactic.splits, buffers, counts, product)
 
@@ -197,48 +176,11 @@ class TunedOps(Ops):
             tactic.splits,
         )
         buffers = self._with_squares(buffers, grid[1], counts)
-        arguments = (buffers, *counts, product, tactic)
         if tactic.kernel == "portable":
-            options = {"num_warps": tactic.warps, "num_stages": tactic.stages}
-            self._launch(matmul.matmul, grid, x, w, *arguments, self.gpu.dependent_launch, **options)
-            return buffers
-
-        from qi_kernels.gpu.hopper import resident, streaming, tiles
-
-        if tactic.kernel == "registers":
-            self._launch(resident.in_registers, grid, x, w, *arguments, num_warps=tactic.warps)
-            return buffers
-        inputs = tiles.describe(x, tactic.rows, tactic.depth)
-        if tactic.kernel == "resident":
-            weights = tiles.describe(
-                w.view(-1, 64) if tactic.tiled else w, tactic.columns, resident.PIECE.value
-            )
-            self._launch(resident.in_shared, grid, inputs, weights, *arguments, num_warps=tactic.warps)
+            arguments = (x, w, buffers, *counts, product, tactic, self.gpu.dependent_launch)
+            self._launch(matmul.matmul, grid, *arguments, num_warps=tactic.warps, num_stages=tactic.stages)
         else:
-            weights = tiles.describe(
-                w.view(-1, tactic.depth) if tactic.tiled else w, tactic.columns, tactic.depth
-            )
-            outs, columns = None, tactic.columns // (2 if product.kind == "gated" else 1)
-            if product.kind in ("none", "gelu", "silu", "gated") and columns >= 64:
-                out = buffers.out.flatten(0, 1)
-                outs = tuple(
-                    tiles.describe(out, min(rows, tactic.chunk), columns)
-                    for rows in (tactic.rows, tactic.tail or tactic.rows)
-                )
-            tails = tiles.describe(x, tactic.tail or tactic.rows, tactic.depth)
-            blocks = (min(math.prod(grid), self.gpu.sms * tactic.blocks),)
-            registers = 2**16 // (tactic.blocks * 32 * (tactic.warps + 4)) // 8 * 8
-            self._launch(
-                streaming.matmul,
-                blocks,
-                inputs,
-                tails,
-                weights,
-                outs,
-                *arguments,
-                num_warps=tactic.warps,
-                maxnreg=min(248, registers),
-            )
+            _hopper().matmul(self._launch, grid, self.gpu.sms, x, w, buffers, counts, product, tactic)
         return buffers
 
     def _join(
@@ -257,8 +199,9 @@ class TunedOps(Ops):
         return buffers._replace(out_squares=self._floats(parts, counts.rows))
 
     def _choose(self, site: Site) -> Tactic:
-        self.visited[site] += 1
-        return self.tactics.get(site.rounded()) or self.candidates(site.rounded())[0]
+        site = site.rounded()
+        self.visited[site] = None
+        return self.tactics.get(site) or self.candidates(site)[0]
 
     def _launch(self, kernel: Any, grid: tuple[int, ...], *arguments: Any, **options: Any) -> None:
         options.setdefault("launch_pdl", self.gpu.dependent_launch)
@@ -274,6 +217,13 @@ class TunedOps(Ops):
         return torch.empty(shape, device=self.device, dtype=torch.float32)
 
 
+def _hopper() -> Any:
+    """Imported late, because older Tritons lack parts of Gluon."""
+    from qi_kernels.gpu.hopper import launch
+
+    return launch
+
+
 def _inputs(x: Tensor | Stream) -> Tensor:
     return x.scaled if isinstance(x, Stream) else x
 
@@ -281,9 +231,12 @@ def _inputs(x: Tensor | Stream) -> Tensor:
 def _with_vectors(buffers: Buffers, **vectors: Vector | None) -> Buffers:
     picked = {name: vector for name, vector in vectors.items() if isinstance(vector, Picked)}
     tables = {name: vector.table for name, vector in picked.items()}
-    assert all(table.is_contiguous() for table in tables.values())
     picks = next((vector.rows for vector in picked.values()), buffers.picks)
-    return buffers._replace(**vectors | tables, picks=picks)
+    plain: dict[str, Any] = {**vectors, **tables}
+    buffers = buffers._replace(**plain, picks=picks)
+    for vector in (buffers.bias, buffers.gate, buffers.scale):
+        assert vector is None or (vector.is_contiguous() and vector.ndim == (1 if picks is None else 2))
+    return buffers
 
 
 def _stream(buffers: Buffers) -> Stream:

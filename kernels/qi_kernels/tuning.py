@@ -74,7 +74,7 @@ class Tuner:
         ops.visited.clear()
         with compiling(ops):
             run()
-        for site in dict.fromkeys(site.rounded() for site in ops.visited):
+        for site in ops.visited:
             if site not in ops.tactics:
                 cached = self.cache.find(site)
                 ops.tactics[site] = cached or ops.candidates(site)[0]
@@ -85,28 +85,31 @@ class Tuner:
                 self._search(site, run)
 
     def _search(self, site: Site, run: Run) -> None:
-        ops, first = self.ops, self.ops.tactics[site]
-        expected = run().float().clone()
+        ops, expected = self.ops, run().float().clone()
+        times: dict[Tactic, float] = {}
         with compiling(ops):
-            for ops.tactics[site] in ops.candidates(site):
+            for tactic in ops.candidates(site):
+                ops.tactics[site] = tactic
                 run()
-        times = {}
         for tactic in ops.candidates(site):
             ops.tactics[site] = tactic
-            results: list[Tensor] = []
             try:
-                self._graph = capture(lambda: results.append(run()), self._graph)  # noqa: B023
+                took, result = self._time(run)
             except OutOfResources:
                 continue
-            took = median_ms(self._graph)
-            disagreement = ((results.pop().float() - expected).norm() / expected.norm()).item()
-            if tactic != first and not disagreement <= MAX_DISAGREEMENT:
+            disagreement = ((result - expected).norm() / expected.norm()).item()
+            if times and not disagreement <= MAX_DISAGREEMENT:
                 log.warning("%s is left out at %s: its result is off by %.2g", tactic, site, disagreement)
                 continue
             times[tactic] = took
-            log.debug("%s %s %.4f ms", site, tactic, times[tactic])
+            log.debug("%s %s %.4f ms", site, tactic, took)
         good_enough = min(times.values()) * (1 + MIN_GAIN)
         ops.tactics[site] = next(tactic for tactic, took in times.items() if took <= good_enough)
+
+    def _time(self, run: Run) -> tuple[float, Tensor]:
+        results = []
+        self._graph = capture(lambda: results.append(run()), self._graph)
+        return median_ms(self._graph), results[0].float()
 
 
 @contextmanager

@@ -53,7 +53,8 @@ class _CountingOps(Ops):
 
 def count_work(model: Model, variant: Variant, dtype: torch.dtype) -> dict[str, list[Work]]:
     """For each stage. Nothing is computed."""
-    ops, work = _CountingOps(dtype), {}
+    ops = _CountingOps(dtype)
+    work: dict[str, list[Work]] = {}
     network = model.build(ops)
     inputs = {
         name: torch.empty(shape, dtype=kind, device=ops.device)

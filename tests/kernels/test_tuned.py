@@ -1,4 +1,4 @@
-"""Each tuned operation against its fp32 reference: every candidate on a GPU, the portable ones in the interpreter."""
+"""Each tuned operation against its fp32 reference, with every candidate: on a GPU, or in the interpreter."""
 
 from dataclasses import replace
 
@@ -22,15 +22,16 @@ gpu = pytest.mark.gpu
 
 @pytest.fixture(
     params=[
-        pytest.param((torch.bfloat16, False), id="bf16", marks=gpu),
-        pytest.param((torch.bfloat16, True), id="bf16-portable", marks=gpu),
-        pytest.param((torch.float16, False), id="fp16"),
-        pytest.param((torch.float32, False), id="fp32"),
+        pytest.param((torch.bfloat16, {}), id="bf16", marks=gpu),
+        pytest.param((torch.bfloat16, {"sms": 8}), id="bf16-small", marks=gpu),
+        pytest.param((torch.bfloat16, {"portable": True}), id="bf16-portable", marks=gpu),
+        pytest.param((torch.float16, {}), id="fp16"),
+        pytest.param((torch.float32, {}), id="fp32"),
     ]
 )
 def tuned(request):
-    dtype, portable = request.param
-    return TunedOps(DEVICE, dtype, Gpu.current(portable=portable) if ON_GPU else ORIN)
+    dtype, traits = request.param
+    return TunedOps(DEVICE, dtype, Gpu.current(**traits) if ON_GPU else ORIN)
 
 
 def draw(seed, *shape, spread=1.0):
@@ -43,7 +44,7 @@ def check(tuned, operation):
     """The site under test is the last that `operation` visits."""
     expected = operation(Ops(DEVICE, torch.float32))
     operation(tuned)
-    site = list(tuned.visited)[-1].rounded()
+    site = list(tuned.visited)[-1]
     for tactic in tuned.candidates(site):
         tuned.tactics[site] = tactic
         # Memory that the allocator hands out next holds NaN, so an element that is never written shows.
@@ -75,7 +76,7 @@ def sizes(*on_gpu):
     return pytest.mark.parametrize(("batch", "tokens", "width", "depth"), cases)
 
 
-@sizes((2, 256, 4304, 1152), (1, 50, 32, 1024))
+@sizes((2, 256, 4304, 1152), (1, 50, 32, 1024), (1, 10, 32, 1024), (1, 25, 1072, 1000))
 @pytest.mark.parametrize("activation", ["none", "gelu", "silu"])
 def test_linear(tuned, activation, batch, tokens, width, depth):
     check(
@@ -96,7 +97,9 @@ def test_gated_linear(tuned, batch, tokens, width, depth):
     check(tuned, operation)
 
 
-@sizes((1, 10, 1024, 4096), (1, 51, 1024, 2048), (1, 528, 2048, 16384), (3, 256, 1152, 4304))
+@sizes(
+    (1, 10, 1024, 4096), (1, 25, 1072, 1000), (1, 51, 1024, 2048), (1, 528, 2048, 16384), (3, 256, 1152, 4304)
+)
 @pytest.mark.parametrize("per_row", [False, True])
 def test_add_linear(tuned, per_row, batch, tokens, width, depth):
     moment = (draw(15, batch, tokens) * 9).int() % 3 if per_row else 1

@@ -1,4 +1,4 @@
-"""Flash attention. Query heads that share a key head are rows of one tile, and keys may be split over blocks."""
+"""Flash attention. Query heads that share a key head are rows of one tile. Keys may be split over blocks."""
 
 from dataclasses import dataclass
 
@@ -54,10 +54,10 @@ def softmax_step(scores, visible, peak, total, H: tl.constexpr):
 
 @triton.jit(do_not_specialize=["tokens", "offset", "lead", "span"])
 def attention(
-    q, k, v, starts, out, log_totals, key_batch_stride, tokens, offset, lead, span,
+    q, k, v, out, key_batch_stride, starts, log_totals, tokens, offset, lead, span,
     H: tl.constexpr, T: tl.constexpr, DEPENDENT: tl.constexpr,
 ):  # fmt: skip
-    release_next(DEPENDENT and T.release == "start")
+    release_next(DEPENDENT)
     KEY_HEADS: tl.constexpr = H.count // H.shared
     split, request, key_head = tl.program_id(1), tl.program_id(2) // KEY_HEADS, tl.program_id(2) % KEY_HEADS
     rows = tl.program_id(0) * T.rows + tl.arange(0, T.rows)
@@ -77,7 +77,6 @@ def attention(
             prefetch(k + lines)
             prefetch(v + lines)
     await_inputs(DEPENDENT)
-    release_next(DEPENDENT and T.release != "start")
 
     q += (request * tokens + token) * H.query_stride + head * H.dim
     queries = _load(q, live, 0, H.block, H.dim)
@@ -111,9 +110,10 @@ def attention(
 
 @triton.jit(do_not_specialize=["rows"])
 def join_splits(
-    partials, log_totals, out, rows, H: tl.constexpr, SPLITS: tl.constexpr, ROWS: tl.constexpr, DEPENDENT: tl.constexpr
+    partials, log_totals, out, rows,
+    H: tl.constexpr, SPLITS: tl.constexpr, ROWS: tl.constexpr, DEPENDENT: tl.constexpr
 ):  # fmt: skip
-    """From [rows, splits, dim]. Each thread loads all splits of its own elements at once, and needs no other."""
+    """From [rows, splits, dim]. A thread loads all splits of its elements at once, and needs no other."""
     release_next(DEPENDENT)
     row = tl.minimum(tl.program_id(0) * ROWS + tl.arange(0, ROWS), rows - 1)[:, None]
     dims = tl.arange(0, 2 * H.block if H.tail else H.block)[None, :]

@@ -1,4 +1,4 @@
-"""Dependent launch: a kernel starts while earlier ones still run, and waits only before it needs their results.
+"""Dependent launch: a kernel starts while earlier ones run, and waits only when it needs their results.
 
 Every kernel launched this way must call `await_inputs`, and write nothing before it: then each wait also
 covers all the kernels before the last.

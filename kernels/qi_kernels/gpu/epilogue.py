@@ -152,7 +152,7 @@ def inverse_rms(squares, P: tl.constexpr):
 @triton.jit
 def _times_sigmoid(x, half_of, DTYPE: tl.constexpr):
     """x * sigmoid(2 * half_of). The hardware's tanh is good to 11 bits, which only bf16 cannot tell."""
-    if DTYPE == tl.bfloat16:
+    if tl.bfloat16 == DTYPE:
         tanh = tl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=f,f", [half_of], tl.float32, True, 1)
         product = 0.5 * x * tanh + 0.5 * x
     else:
@@ -196,7 +196,7 @@ def _store_heads(
     rows, pairs = _grid(half, row, pair, INDEX)
     columns = pairs + pairs // HALF * HALF + SHIFT
     live = rows < counts.rows
-    if QUERIES > 0:
+    if QUERIES:
         tl.store(buffers.out + rows * QUERIES + columns, half, live & (pairs < QUERIES // 2))
     if pair + half.shape[1] > QUERIES // 2:
         slots = rows // counts.tokens * P.cache_stride + _positions(buffers, counts, rows) * 2 * P.head_dim

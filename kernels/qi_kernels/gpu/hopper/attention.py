@@ -1,6 +1,6 @@
 """Flash attention on the copy engine, with each block's scores computed during the previous one's softmax.
 
-Blocks of keys are counted back from the last one. The block that sticks out then does so before the first key,
+Blocks of keys are counted back from the last. The block that sticks out then does so before the first key,
 where the copy engine reads zeros, and nothing left by an earlier call is ever loaded.
 """
 
@@ -12,11 +12,30 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 from qi_kernels.gpu.attention import LEAST_TOTAL, NO_PEAK, softmax_step
 from qi_kernels.gpu.dependent import await_inputs, release_next
 from qi_kernels.gpu.hopper import tiles
+from qi_kernels.gpu.hopper.tiles import LINE
 
 
 @gluon.jit
-def _fetch(source, request, token, head, slots, full, slot, wanted):
-    tiles.fetch(source, (request, token, head, 0), slots.index(slot), full.index(slot), wanted)
+def _fetch_parts(source, corner, slot, full, first, last):
+    """A block of keys or values arrives in parts, so that earlier passes' need not wait for the rest."""
+    request, key, head = corner
+    KEYS: gl.constexpr = source.block_shape[1]
+    PARTS: gl.constexpr = slot.shape[0] // KEYS
+    lines = slot._reinterpret(source.dtype, [slot.shape[1] // LINE * PARTS, KEYS, LINE], slot.layout)
+    for part in range(first, last):
+        for line in gl.static_range(slot.shape[1] // LINE):
+            target = lines.index(line * PARTS + part)._reinterpret(
+                source.dtype, source.block_shape, source.layout
+            )
+            tma.async_copy_global_to_shared(
+                source, (request, key + part * KEYS, head, line * LINE), full, target
+            )
+
+
+@gluon.jit
+def _begin(source, corner, slot, full, parts):
+    mbarrier.expect(full, slot.numel * 2)
+    _fetch_parts(source, corner, slot, full, 0, parts)
 
 
 @gluon.jit
@@ -28,7 +47,7 @@ def _softmax(scores, first_key, limits, peak, total, H: gl.constexpr):
 
 @gluon.jit(do_not_specialize=["tokens", "offset", "lead", "span"])
 def attention(q, k, v, out, starts, log_totals, tokens, offset, lead, span, H: gl.constexpr, T: gl.constexpr):
-    release_next(T.release == "start")
+    release_next(True)
     KEY_HEADS: gl.constexpr = H.count // H.shared
     DIM: gl.constexpr = q.block_shape[3]
     ROWS: gl.constexpr = T.rows
@@ -38,27 +57,27 @@ def attention(q, k, v, out, starts, log_totals, tokens, offset, lead, span, H: g
     length, settled = offset, 0
     if starts is not None:
         length += gl.load(starts + request)
-        settled = length - offset if H.settled else 0
+        settled = length - offset
     top = length - split * span - T.columns
-    blocks = gl.cdiv(gl.minimum(span, gl.maximum(length - split * span, 0)), T.columns)
+    blocks = gl.cdiv(min(span, max(length - split * span, 1)), T.columns)
     queries, queries_full = tiles.ring(q, 1, T.rows, DIM), tiles.barriers(1)
     keys, keys_full = tiles.ring(k, T.stages, T.columns, DIM), tiles.barriers(T.stages)
     values, values_full = tiles.ring(v, T.stages, T.columns, DIM), tiles.barriers(T.stages)
     hopper.fence_async_shared()
-    for first in gl.static_range(STAGES):
-        corner = top - first * T.columns
-        ready = (first < max(blocks, 1)) & (corner + T.columns <= settled)
-        _fetch(k, request, corner, key_head, keys, keys_full, first, ready)
-        _fetch(v, request, corner, key_head, values, values_full, first, ready)
+    PARTS: gl.constexpr = T.columns // k.block_shape[1]
+    ready = min(max(settled - top, 0) // k.block_shape[1], PARTS) if H.settled else 0
+    _begin(k, (request, top, key_head), keys.index(0), keys_full.index(0), ready)
+    _begin(v, (request, top, key_head), values.index(0), values_full.index(0), ready)
 
     await_inputs(True)
-    release_next(T.release != "start")
-    _fetch(q, request, first_token, key_head * H.shared, queries, queries_full, 0, True)
-    for first in gl.static_range(STAGES):
-        corner = top - first * T.columns
-        fresh = (first < max(blocks, 1)) & (corner + T.columns > settled)
-        _fetch(k, request, corner, key_head, keys, keys_full, first, fresh)
-        _fetch(v, request, corner, key_head, values, values_full, first, fresh)
+    tiles.fetch(q, (request, first_token, key_head * H.shared, 0), queries.index(0), queries_full.index(0))
+    _fetch_parts(k, (request, top, key_head), keys.index(0), keys_full.index(0), ready, PARTS)
+    _fetch_parts(v, (request, top, key_head), values.index(0), values_full.index(0), ready, PARTS)
+    for stage in gl.static_range(1, STAGES):
+        if stage < blocks:
+            corner = (request, top - stage * T.columns, key_head)
+            _begin(k, corner, keys.index(stage), keys_full.index(stage), PARTS)
+            _begin(v, corner, values.index(stage), values_full.index(stage), PARTS)
 
     blank, mixed = tiles.accumulator(T.rows, T.columns), tiles.accumulator(T.rows, DIM)
     ROW: gl.constexpr = gl.SliceLayout(1, blank.type.layout)
@@ -79,14 +98,15 @@ def attention(q, k, v, out, starts, log_totals, tokens, offset, lead, span, H: g
         mbarrier.wait(values_full.index(0), 0)
         mixed = hopper.warpgroup_mma(weights, values.index(0), mixed, use_acc=False)
     else:
-        for block in range(max(blocks, 1)):
+        for block in range(blocks):
             slot, following = block % T.stages, (block + 1) % T.stages
-            refill, refill_at = block + T.stages < blocks, top - (block + T.stages) * T.columns
+            refill = (request, top - (block + T.stages) * T.columns, key_head)
             mbarrier.wait(keys_full.index(following), (block + 1) // T.stages % 2, block + 1 < blocks)
             coming = keys.index(following).permute((1, 0))
             next_scores = hopper.warpgroup_mma(queries.index(0), coming, blank, use_acc=False, is_async=True)
             gl.thread_barrier()
-            _fetch(k, request, refill_at, key_head, keys, keys_full, slot, refill)
+            if block + T.stages < blocks:
+                _begin(k, refill, keys.index(slot), keys_full.index(slot), PARTS)
             weights, decay, peak, total = _softmax(scores, top - block * T.columns, limits, peak, total, H)
             weights = gl.convert_layout(weights.to(v.dtype), WEIGHTS)
             mixed *= gl.convert_layout(decay, MIXED_ROW)[:, None]
@@ -94,7 +114,8 @@ def attention(q, k, v, out, starts, log_totals, tokens, offset, lead, span, H: g
             mixed = hopper.warpgroup_mma(weights, values.index(slot), mixed, is_async=True)
             mixed, scores, weights = hopper.warpgroup_mma_wait(0, (mixed, next_scores, weights))
             gl.thread_barrier()
-            _fetch(v, request, refill_at, key_head, values, values_full, slot, refill)
+            if block + T.stages < blocks:
+                _begin(v, refill, values.index(slot), values_full.index(slot), PARTS)
         mixed *= gl.convert_layout(1 / total, MIXED_ROW)[:, None]
 
     tiles.store(out, (request, first_token, key_head * H.shared, split, 0), mixed, queries.index(0))

@@ -16,11 +16,6 @@ from qi_kernels.gpu.hopper import tiles
 
 
 @gluon.constexpr_function
-def _steps(P, T):
-    return -(-P.depth // (T.depth * T.splits))
-
-
-@gluon.constexpr_function
 def _chunks_ahead(T):
     """How many chunks' operands fit in the registers that the sums leave."""
     sums, chunk = ((rows * T.columns) // (32 * T.warps) for rows in (T.rows + T.tail, T.chunk))
@@ -46,20 +41,18 @@ def _locate(turn, rows, T: gl.constexpr):
 
 
 @gluon.jit
-def _fetch_weights(w, weights, full, slot, column, depth, P: gl.constexpr, T: gl.constexpr):
+def _fetch_weights(w, weights, full, slot, column, depth, T: gl.constexpr):
     mbarrier.expect(full.index(slot), (T.rows + T.tail + T.columns) * T.depth * 2)
-    if T.tiled:  # LAB
-        column, depth = column * (P.depth // T.depth) + depth // T.depth * T.columns, 0
     tma.async_copy_global_to_shared(w, [column, depth], full.index(slot), weights.index(slot))
 
 
 @gluon.jit
 def _load(x, x_tail, w, rings, rows, P: gl.constexpr, T: gl.constexpr):
     weights, inputs, tails, full, empty = rings
-    STEPS: gl.constexpr = _steps(P, T)
+    STEPS: gl.constexpr = tiles.steps(P, T)
     _, first_column, first_split = _locate(0, rows, T)
     for first in range(T.stages):
-        _fetch_weights(w, weights, full, first, first_column, (first_split * STEPS + first) * T.depth, P, T)
+        _fetch_weights(w, weights, full, first, first_column, (first_split * STEPS + first) * T.depth, T)
     await_inputs(True)
     for turn in range(_turns(rows, P, T)):
         row, column, split = _locate(turn, rows, T)
@@ -68,7 +61,7 @@ def _load(x, x_tail, w, rings, rows, P: gl.constexpr, T: gl.constexpr):
             slot = count % T.stages
             if count >= T.stages:
                 mbarrier.wait(empty.index(slot), (count // T.stages - 1) % 2)
-                _fetch_weights(w, weights, full, slot, column, depth, P, T)
+                _fetch_weights(w, weights, full, slot, column, depth, T)
             tma.async_copy_global_to_shared(x, [row, depth], full.index(slot), inputs.index(slot))
             if T.tail:
                 corner = (row + T.rows, depth)
@@ -76,35 +69,39 @@ def _load(x, x_tail, w, rings, rows, P: gl.constexpr, T: gl.constexpr):
 
 
 @gluon.jit
-def _accumulate(product, tail, turn, rings, WITH_TAIL: gl.constexpr, P: gl.constexpr, T: gl.constexpr):
-    weights, inputs, tails, full, empty = rings
-    for step in range(_steps(P, T)):
-        count = turn * _steps(P, T) + step
-        slot = count % T.stages
-        mbarrier.wait(full.index(slot), count // T.stages % 2)
-        block = weights.index(slot)
-        product = hopper.warpgroup_mma(block, inputs.index(slot).permute((1, 0)), product, is_async=True)
-        if WITH_TAIL:
-            tail = hopper.warpgroup_mma(block, tails.index(slot).permute((1, 0)), tail, is_async=True)
-            product, tail = hopper.warpgroup_mma_wait(2, (product, tail))
-        else:
-            product = hopper.warpgroup_mma_wait(1, (product,))
-        gl.thread_barrier()  # Every warp is past the previous step, so its slot is free.
-        mbarrier.arrive(empty.index((count + T.stages - 1) % T.stages), pred=step > 0)
+def _wait(product, tail, RUNNING: gl.constexpr, WITH_TAIL: gl.constexpr):
+    """Until only the last `RUNNING` steps are still on the tensor cores."""
     if WITH_TAIL:
-        product, tail = hopper.warpgroup_mma_wait(0, (product, tail))
+        product, tail = hopper.warpgroup_mma_wait(2 * RUNNING, (product, tail))
     else:
-        product = hopper.warpgroup_mma_wait(0, (product,))
-    gl.thread_barrier()
-    mbarrier.arrive(empty.index(((turn + 1) * _steps(P, T) - 1) % T.stages))
+        product = hopper.warpgroup_mma_wait(RUNNING, (product,))
     return product, tail
 
 
 @gluon.jit
-def _chunks(product, tail, T: gl.constexpr):
+def _step(product, tail, count, rings, FIRST: gl.constexpr, WITH_TAIL: gl.constexpr, T: gl.constexpr):
+    weights, inputs, tails, full, _ = rings
+    slot = count % T.stages
+    mbarrier.wait(full.index(slot), count // T.stages % 2)
+    block, rows = weights.index(slot), inputs.index(slot).permute((1, 0))
+    product = hopper.warpgroup_mma(block, rows, product, use_acc=not FIRST, is_async=True)
+    if WITH_TAIL:
+        rows_after = tails.index(slot).permute((1, 0))
+        tail = hopper.warpgroup_mma(block, rows_after, tail, use_acc=not FIRST, is_async=True)
+    return _wait(product, tail, 1, WITH_TAIL)
+
+
+@gluon.jit
+def _give_back(count, empty):
+    gl.thread_barrier()
+    mbarrier.arrive(empty.index(count % empty.shape[0]))
+
+
+@gluon.jit
+def _chunks(product, tail, WITH_TAIL: gl.constexpr, T: gl.constexpr):
     """The epilogue takes a few rows at a time: all of a large tile's operands would not fit in registers."""
     chunks = tiles.cut(product, T.chunk)
-    if T.tail:
+    if WITH_TAIL:
         chunks += tiles.cut(tail, T.chunk)
     return chunks
 
@@ -116,39 +113,53 @@ def _operands(chunk, row, column, buffers, counts, P: gl.constexpr):
 
 
 @gluon.jit
-def _multiply(rings, outs, staging, buffers, counts, P: gl.constexpr, T: gl.constexpr):
-    await_inputs(True)
+def _tile(
+    turn, place, rings, outputs, buffers, counts, WITH_TAIL: gl.constexpr, P: gl.constexpr, T: gl.constexpr
+):  # fmt: skip
+    row, column, split = place
+    first, empty = turn * tiles.steps(P, T), rings[4]
+    product, tail = tiles.accumulator(T.columns, T.rows), tiles.accumulator(T.columns, max(8, T.tail))
+    blanks = _chunks(product, tail, WITH_TAIL, T)
     AHEAD: gl.constexpr = _chunks_ahead(T)
+    product, tail = _step(product, tail, first, rings, True, WITH_TAIL, T)
+    # The epilogue's first loads are issued while the tensor cores have work.
+    squares, operands = (), ()
+    for at in gl.static_range(len(blanks)):
+        squares += (tiles.load_squares(blanks[at], row + at * T.chunk, buffers, counts, P),)
+        if at < AHEAD:
+            operands += (_operands(blanks[at], row + at * T.chunk, column, buffers, counts, P),)
+    for step in range(1, tiles.steps(P, T)):
+        product, tail = _step(product, tail, first + step, rings, False, WITH_TAIL, T)
+        _give_back(first + step - 1, empty)
+    product, tail = _wait(product, tail, 0, WITH_TAIL)
+    _give_back(first + tiles.steps(P, T) - 1, empty)
+
+    chunks = _chunks(product, tail, WITH_TAIL, T)
+    for at in gl.static_range(len(chunks)):
+        if at + AHEAD < len(chunks):
+            coming = row + (at + AHEAD) * T.chunk
+            operands += (_operands(chunks[at + AHEAD], coming, column, buffers, counts, P),)
+        corner = (split, row + at * T.chunk, column)
+        _finish(chunks[at], squares[at], operands[at], corner, outputs, buffers, counts, P, T)
+
+
+@gluon.jit
+def _multiply(rings, outputs, buffers, counts, P: gl.constexpr, T: gl.constexpr):
+    await_inputs(True)
     for turn in range(_turns(counts.rows, P, T)):
-        row, column, split = _locate(turn, counts.rows, T)
-        product, tail = tiles.accumulator(T.columns, T.rows), tiles.accumulator(T.columns, max(8, T.tail))
-        chunks = _chunks(product, tail, T)
-        squares, operands = (), ()
-        for at in gl.static_range(len(chunks)):
-            squares += (tiles.load_squares(chunks[at], row + at * T.chunk, buffers, counts, P),)
-            if at < AHEAD:
-                operands += (_operands(chunks[at], row + at * T.chunk, column, buffers, counts, P),)
-
-        if T.tail and row + T.rows < counts.rows:
-            product, tail = _accumulate(product, tail, turn, rings, True, P, T)
+        place = _locate(turn, counts.rows, T)
+        if T.tail and place[0] + T.rows < counts.rows:
+            _tile(turn, place, rings, outputs, buffers, counts, True, P, T)
         else:
-            product, tail = _accumulate(product, tail, turn, rings, False, P, T)
-
-        chunks = _chunks(product, tail, T)
-        for at in gl.static_range(len(chunks)):
-            if at + AHEAD < len(chunks):
-                coming = row + (at + AHEAD) * T.chunk
-                operands += (_operands(chunks[at + AHEAD], coming, column, buffers, counts, P),)
-            _finish(
-                chunks[at], squares[at], operands[at], row + at * T.chunk, column, split,
-                outs[chunks[at].shape[1] < T.chunk] if outs is not None else None, staging, buffers, counts, P,
-            )  # fmt: skip
+            _tile(turn, place, rings, outputs, buffers, counts, False, P, T)
     tma.store_wait(0)
 
 
 @gluon.jit
-def _finish(chunk, squares, operands, row, column, split, out, staging, buffers, counts, P: gl.constexpr):
+def _finish(chunk, squares, operands, corner, outputs, buffers, counts, P: gl.constexpr, T: gl.constexpr):
     constants, residual = operands
+    split, row, column = corner
+    out, staging = outputs[chunk.shape[1] < T.chunk], outputs[2]
     tile = tiles.arrange(chunk, P) * tiles.norm_factors(chunk, squares, buffers, P)
     if out is None:
         epilogue.finish(
@@ -156,25 +167,25 @@ def _finish(chunk, squares, operands, row, column, split, out, staging, buffers,
         )
     else:
         tile = epilogue.activate(tile, constants, P, out.dtype)
-        tiles.store(out, (row, column // 2 if P.kind == "gated" else column), tile, staging)
+        tiles.store(out, (split, row, column // 2 if P.kind == "gated" else column), tile, staging)
 
 
 @gluon.jit(do_not_specialize=Counts._fields)
-def matmul(x, x_tail, w, outs, buffers, rows, tokens, offset, parts, P: gl.constexpr, T: gl.constexpr):
-    """`outs` describe the output, in chunks and in tails, for epilogues that write nothing else."""
+def matmul(
+    x, x_tail, w, out, out_tail, buffers, rows, tokens, offset, parts, P: gl.constexpr, T: gl.constexpr
+):
+    """`out` and `out_tail` are given for epilogues that write nothing else."""
     release_next(True)
-    gl.static_assert(_steps(P, T) >= T.stages)
+    gl.static_assert(tiles.steps(P, T) >= T.stages)
     weights, inputs = tiles.ring(w, T.stages, T.columns, T.depth), tiles.ring(x, T.stages, T.rows, T.depth)
     tails = tiles.ring(x, T.stages, T.tail, T.depth) if T.tail else inputs
     rings = (weights, inputs, tails, tiles.barriers(T.stages), tiles.barriers(T.stages))
-    staging = (
-        inputs if outs is None else gl.allocate_shared_memory(x.dtype, outs[0].block_shape, outs[0].layout)
-    )
+    staging = inputs if out is None else tiles.ring(x, 1, T.chunk, out.block_shape[2]).index(0)
     hopper.fence_async_shared()
     counts = Counts(rows, tokens, offset, parts)
     gl.warp_specialize(
         [
-            (_multiply, (rings, outs, staging, buffers, counts, P, T)),
+            (_multiply, (rings, (out, out_tail, staging), buffers, counts, P, T)),
             (_load, (x, x_tail, w, rings, rows, P, T)),
         ],
         [1],

@@ -1,19 +1,20 @@
 """Layouts, shared-memory rings, and the epilogue's steps for a tile in Gluon."""
 
-import torch
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
-from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from qi_kernels.gpu import epilogue
 from qi_kernels.gpu.epilogue import PAIR_RUN
 
+LINE = gl.constexpr(64)
+"""Elements in a swizzled line of shared memory. A wider tile is stored as whole tiles of this width."""
 
-def describe(tensor: torch.Tensor, *block: int) -> TensorDescriptor:
-    """For the copy engine (TMA), which reads zeros beyond the tensor's edges."""
-    return TensorDescriptor.from_tensor(tensor, list(block), gl.NVMMASharedLayout(128, 16, rank=len(block)))
+
+@gluon.constexpr_function
+def steps(P, T):
+    return -(-P.depth // (T.depth * T.splits))
 
 
 @gluon.jit
@@ -30,10 +31,10 @@ def barriers(SLOTS: gl.constexpr):
 
 
 @gluon.jit
-def fetch(source, corner, slot, full, wanted=True):
-    mbarrier.expect(full, source.block_type.nbytes, wanted)
+def fetch(source, corner, slot, full):
+    mbarrier.expect(full, source.block_type.nbytes)
     target = slot._reinterpret(source.dtype, source.block_shape, source.layout)
-    tma.async_copy_global_to_shared(source, corner, full, target, wanted)
+    tma.async_copy_global_to_shared(source, corner, full, target)
 
 
 @gluon.jit
@@ -90,22 +91,6 @@ def row_major(columns, run, warps, most_lanes=32):
 def coalesce(tile):
     RUN: gl.constexpr = max(1, min(128 // tile.dtype.primitive_bitwidth, tile.numel // (32 * gl.num_warps())))
     return gl.convert_layout(tile, row_major(tile.shape[1], RUN, gl.num_warps()))
-
-
-@gluon.constexpr_function
-def _stacked(count, rows, columns, warps):
-    run = max(1, rows * columns // (32 * warps))
-    return gl.BlockedLayout(
-        [count, 1, run], [1, 32 * run // columns, columns // run], [1, warps, 1], [2, 1, 0]
-    )
-
-
-@gluon.jit
-def stack(shares):
-    """Give each thread all the warps' shares of its own elements."""
-    return gl.convert_layout(
-        shares, _stacked(shares.shape[0], shares.shape[1], shares.shape[2], gl.num_warps())
-    )
 
 
 @gluon.jit

@@ -1,0 +1,151 @@
+"""The tactics worth timing at a site. The first is the best guess, and serves until they are timed."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import cache
+from itertools import product
+
+import triton
+from triton import cdiv, next_power_of_2
+
+from qi_kernels.device import Gpu
+from qi_kernels.tactics import ELEMENTWISE, Site, Tactic
+
+CUBLAS = Tactic("cublas")
+FEW_ROWS = 64
+LARGE_GPU_SMS = 64
+DEEP = 8192
+SMALL_PRODUCT = 2**20
+"""A matrix with fewer elements is not worth a search."""
+GLUON_RELEASE = "3.6."
+"""Gluon changes with each release of Triton. The Hopper kernels are written for this one."""
+
+
+@cache
+def candidates(site: Site, gpu: Gpu, itemsize: int) -> list[Tactic]:
+    if itemsize == 4:
+        return [Tactic("portable", 16, 16, splits=4, stages=2) if site.kind == "attention" else CUBLAS]
+    hopper = gpu.capability == 90 and not gpu.portable and triton.__version__.startswith(GLUON_RELEASE)
+    if site.kind == "attention":
+        found = _attention(site, gpu, hopper and site.width >= 64 and site.width % 8 == 0)
+        return [tactic for tactic in found if _attention_bytes(site, tactic) <= gpu.shared_bytes]
+    # The copy engine needs rows of whole 16 bytes, and its pipeline a few steps.
+    if hopper and site.depth % 8 == 0 and site.width % 16 == 0 and site.depth >= 512:
+        found = (_hopper_few_rows if site.rows <= FEW_ROWS else _hopper_many_rows)(site, gpu)
+    else:
+        found = [
+            tactic for tactic in _portable(site) if tactic.stages * _step_bytes(tactic) <= gpu.shared_bytes
+        ]
+    return [*dict.fromkeys(found)][: 1 if site.width * site.depth < SMALL_PRODUCT else None]
+
+
+def _attention(site: Site, gpu: Gpu, hopper: bool) -> list[Tactic]:
+    def portable(rows: int, keys: int, stages: int, warps: int = 4, splits: int = 1) -> Tactic:
+        return Tactic("portable", rows, keys, splits=splits, warps=warps, stages=stages)
+
+    def streaming(keys: int, stages: int, part: int = 0) -> Tactic:
+        return Tactic("streaming", 64, keys, part, stages=stages)
+
+    if site.rows <= FEW_ROWS and site.shared > 1:
+        if not hopper:
+            rows = 16 if site.rows <= 16 else 64
+            return [portable(rows, 64, 1), portable(16, 32, 1), portable(rows, 32, 2, splits=4)]
+        part = next_power_of_2(site.rows)
+        found = [streaming(64, 1, part), streaming(128, 1, part)]
+        return found if site.rows <= 16 and gpu.sms >= LARGE_GPU_SMS else found[::-1]
+    if site.width <= 128:
+        found = [portable(128, 64, 4, warps=8), portable(128, 64, 3), portable(64, 64, 2)]
+        return [streaming(256, 1), *found] if hopper and site.depth <= 256 else found
+    if hopper:
+        return [streaming(64, 2), streaming(32, 2), replace(streaming(64, 2), splits=2)]
+    return [portable(64, 32, 2), portable(64, 32, 4), portable(128, 64, 2, warps=8), portable(32, 16, 2)]
+
+
+def _attention_bytes(site: Site, tactic: Tactic) -> int:
+    return (tactic.rows + 2 * tactic.stages * tactic.columns) * next_power_of_2(site.width) * 2
+
+
+def _portable(site: Site) -> list[Tactic]:
+    if site.rows > FEW_ROWS:
+        tiles = [(64, 128, 4, 4), (128, 128, 4, 3), (128, 128, 8, 3), (64, 128, 4, 3)]
+        return [CUBLAS, *(Tactic("portable", r, c, 64, warps=w, stages=s) for r, c, w, s in tiles)]
+    if site.depth < 512:
+        return [Tactic("portable", 16, 32, 32)]
+    if site.width < 64:
+        return [Tactic("portable", 16, 16, 256, stages=4)]
+    tiles = [(64, 64, 1, 5), (64, 256, 1, 4), (32, 256, 1, 3), (64, 128, 2, 4)]
+    rows = next_power_of_2(site.rows)
+    return [*(Tactic("portable", rows, c, d, splits, stages=s) for c, d, splits, s in tiles), CUBLAS]
+
+
+def _hopper_few_rows(site: Site, gpu: Gpu) -> list[Tactic]:
+    rows = next_power_of_2(site.rows)
+    pipelines = [(128, 3), (64, 4), (256, 1)] if rows == 16 else [(64, 2), (128, 1)]
+    streaming = [
+        _streaming(site, gpu, rows, 0, 64, depth=depth, blocks=blocks) for depth, blocks in pipelines
+    ]
+    if gpu.sms < LARGE_GPU_SMS:
+        return streaming
+    if site.kind == "residual" and rows == 16 and site.depth % 512 == 0 and site.depth <= 4096:
+        flights = (1, 2) if site.depth <= 2048 else (2, 1)
+        return [Tactic("registers", 16, 8, 512, warps=8, flight=flight) for flight in flights]
+
+    splits = cdiv(site.depth, 512 if site.kind == "residual" else 1024)
+    if 2 * cdiv(site.width, 64) * splits <= gpu.sms and site.kind != "residual":
+        rows = max(16, rows // 2)  # SMs are to spare, and each then reads half the inputs.
+    depth = 128 if rows == 64 else 256
+    base = Tactic(
+        "resident", rows, 64, depth, splits, stages=5, early=site.kind != "rotary" or site.rows <= 16
+    )
+    paces = (2, 3, 4) if site.kind == "gated" and rows == 16 else (4, 3, 6)
+    found = [replace(base, flight=flight) for flight in paces]
+    return [*found, replace(found[0], early=not base.early), streaming[0]]
+
+
+def _hopper_many_rows(site: Site, gpu: Gpu) -> list[Tactic]:
+    found = sorted(_tilings(site, gpu), key=lambda tactic: _clocks(site, gpu, tactic))
+    # cuBLAS shares loads between SMs, which tells where the product is deep.
+    return [CUBLAS, *found[:3]] if site.depth >= DEEP and gpu.sms >= LARGE_GPU_SMS else [*found[:4], CUBLAS]
+
+
+def _tilings(site: Site, gpu: Gpu) -> Iterator[Tactic]:
+    tiles = [(256, 0, 128), (256, 16, 128), (128, 0, 256), (128, 0, 128), (128, 16, 128), (128, 64, 128)]
+    tiles += [(64, 0, 256), (64, 0, 128), (64, 32, 128), (128, 0, 64)]
+    for (rows, tail, columns), splits in product(tiles, (1, 2, 4) if site.depth >= DEEP else (1,)):
+        if tail and cdiv(site.rows, rows + tail) == cdiv(site.rows, rows):
+            continue
+        depth = 128 if rows + tail + columns <= 192 else 64
+        yield _streaming(site, gpu, rows, tail, columns, depth, splits, warps=min(8, columns // 16))
+
+
+def _streaming(
+    site: Site, gpu: Gpu, rows: int, tail: int, columns: int, depth: int,
+    splits: int = 1, warps: int = 4, blocks: int = 1,
+) -> Tactic:  # fmt: skip
+    """With as many stages as fit beside the epilogue's scratch space."""
+    elementwise = site.kind in ELEMENTWISE or splits > 1
+    threads = 32 * warps
+    sums = 32 if elementwise or (rows + tail) * columns <= 32 * threads else 16
+    chunk = min(rows, sums * threads // columns)
+    scratch = chunk * columns * (2 if elementwise else 4) + 2048
+    tactic = Tactic("streaming", rows, columns, depth, splits, warps, tail=tail, chunk=chunk, blocks=blocks)
+    stages = (gpu.shared_bytes // blocks - scratch) // _step_bytes(tactic)
+    return replace(tactic, stages=min(8, stages, cdiv(site.depth, depth * splits)))
+
+
+def _step_bytes(tactic: Tactic) -> int:
+    return (tactic.rows + tactic.tail + tactic.columns) * tactic.depth * 2
+
+
+def _clocks(site: Site, gpu: Gpu, tactic: Tactic) -> float:
+    """A rough cost of a streaming product, to order the tilings."""
+    height = tactic.rows + tactic.tail
+    tiles = cdiv(site.rows, height) * cdiv(site.width, tactic.columns) * tactic.splits
+    # A narrow instruction is bound by reading the weights from shared memory.
+    block, tail = (max(n / 2, 16 + n / 4) for n in (tactic.rows, tactic.tail))
+    with_tail = cdiv(site.rows - tactic.rows, height) / cdiv(site.rows, height) if tactic.tail else 0
+    multiply = (block + with_tail * tail) * tactic.columns / 1024
+    load = 2 * (height + tactic.columns) / min(80, 5000 / min(tiles, gpu.sms))
+    tile = site.depth / tactic.splits * max(multiply, load) + 300 + height * tactic.columns / 10
+    join = 6000 + site.rows * site.width * tactic.splits / (10 * gpu.sms) if tactic.splits > 1 else 0
+    return cdiv(tiles, gpu.sms) * tile + join

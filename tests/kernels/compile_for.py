@@ -1,0 +1,41 @@
+"""Compiles full-size pi models' kernels for one GPU, without it. Prints each kernel's shared memory."""
+
+import json
+import sys
+from types import SimpleNamespace
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from qi_kernels.device import Gpu
+from qi_kernels.tuned import TunedOps
+from qi_models.interface import Options
+from qi_models.pi.network import Variant
+from qi_models.registry import open_model
+
+
+class OwnKernels(TunedOps):
+    def candidates(self, site):
+        return sorted(super().candidates(site), key=lambda tactic: tactic.kernel == "cublas")
+
+
+gpu = Gpu("absent", *map(int, sys.argv[1:]))
+triton.runtime.driver.set_active(
+    SimpleNamespace(
+        get_current_target=lambda: GPUTarget("cuda", gpu.capability, 32),
+        get_current_device=lambda: 0,
+        get_current_stream=lambda device: 0,
+    )
+)
+ops = OwnKernels(torch.device("meta"), torch.bfloat16, gpu)
+ops.compiled = []
+for name in ("random:pi05", "random:pi0"):
+    network = open_model(name, Options(preset="libero", steps=1)).build(ops)
+    inputs = {
+        key: torch.empty(shape, dtype=kind, device="meta") for key, (shape, kind) in network.buffers.items()
+    }
+    value = torch.empty(1024, dtype=torch.uint8, device="meta")
+    for stage in network.stages(inputs, Variant(2, 16), brief=True).values():
+        value = stage(value)
+print(json.dumps(list({(k.src.fn.module.split("gpu.")[1], k.metadata.shared) for k in ops.compiled})))
