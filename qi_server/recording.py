@@ -28,6 +28,8 @@ class Entry(NamedTuple):
     actions: Floats | None
     source: str
     precision: str
+    inputs: dict[str, Any]
+    """What a training stack made of the observation for its network: `tokens` and the normalised `state`."""
 
     @property
     def is_served(self) -> bool:
@@ -70,12 +72,18 @@ def _read_file(stream: BinaryIO, path: Path, in_folder: bool) -> Iterator[Entry]
                 call = wire.unpack(record.data)
                 message = {**call["observation"], "noise": call["noise"]}
                 message.pop("seed", None)
-                yield Entry(message, call["actions"], facts["source"], facts["precision"])
+                yield Entry(
+                    message,
+                    call["actions"],
+                    facts["source"],
+                    facts["precision"],
+                    dict(call.get("inputs", {})),
+                )
                 calls += 1
-    except (McapError, ValueError, KeyError, TypeError, struct.error) as error:
+    except (McapError, ValueError, KeyError, TypeError, OverflowError, MemoryError, struct.error) as error:
         stream.seek(max(0, size - len(MCAP0_MAGIC)))
         # Only the recorder's files may lack their end: it was running, or lost its power.
-        is_recorders = facts.get("source") == SERVED or (in_folder and not facts)
+        is_recorders = facts.get("source") == SERVED or in_folder
         if (stream.read() == MCAP0_MAGIC and size > len(MCAP0_MAGIC)) or not is_recorders:
             raise LoadError(f"{path} is damaged, cut short or not MCAP, after {calls} calls") from error
         log.warning("%s was never closed; its first %d calls are whole", path, calls)

@@ -28,6 +28,7 @@ from recordings import (
     draw_statistics,
     draw_weight,
     lerobot_outlines,
+    record_reference,
     redraw,
     shrink,
     write_recording,
@@ -148,7 +149,7 @@ def record_adapter(folder: Path, base: Path, family: str, setup: Setup, override
             tensor.data.copy_(
                 torch.from_numpy(draw_weight(name, tensor.shape)) / (4 if "lora_" in name else 1)
             )
-    adapted.save_pretrained(checkpoint)
+    adapted.save_pretrained(checkpoint, save_embedding_layers=False)
     adapted.config.save_pretrained(checkpoint)
     (checkpoint / "README.md").unlink()
 
@@ -183,6 +184,8 @@ def main(out: Path) -> None:
         with tiny_lerobot(family):
             for name, setup in setups(family).items():
                 record(out / name, family, setup)
+            if family == "pi05" and not IS_04:
+                record_reference("lerobot", out / "lerobot-pi05-relative", "--device", "cpu")
             if not IS_04:
                 base = f"lerobot-{family}"
                 record_adapter(

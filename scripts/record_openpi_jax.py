@@ -26,7 +26,7 @@ from openpi.models import gemma, model, siglip
 from openpi.training import config as training
 from openpi.training import sharding
 from record_openpi import record, save_statistics, tiny_openpi
-from recordings import GEMMA_SIZES, VOCABULARY, seeded, write_recording
+from recordings import GEMMA_SIZES, VOCABULARY, record_reference, seeded, write_recording
 
 DEVICES = 2
 VISION = {"width": 32, "depth": 2, "mlp_dim": 48, "num_heads": 16, "patch_size": (14, 14)}
@@ -116,6 +116,7 @@ def main(out: Path, openpi: Path, commit: str) -> None:
                 folder, f"openpi {commit}, Orbax {ocp.__version__}", [record(folder / "checkpoint", config)]
             )
             if "lora" not in name:  # The converter drops adapters.
+                record_reference("openpi", folder, "--config", config_name)
                 checksums = converted_checksums(folder / "checkpoint", config, openpi)
                 (folder / "converted.json").write_text(json.dumps(checksums, indent=0) + "\n")
 

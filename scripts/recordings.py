@@ -6,6 +6,7 @@ Weights, frames and noise are drawn from their names, so only their shapes need 
 
 import json
 import math
+import runpy
 import shutil
 import zlib
 from collections.abc import Mapping, Sequence
@@ -135,6 +136,14 @@ def write_recording(folder: Path, source: str, cases: Sequence[Case]) -> None:
     _write_lines(folder / "cases.jsonl", [case[:-1] for case in cases])
     save_file(
         {case.name: np.ascontiguousarray(case.actions) for case in cases}, folder / "actions.safetensors"
+    )
+
+
+def record_reference(stack: str, folder: Path, *options: str) -> None:
+    """Runs the script that `qi verify --script` gives to users."""
+    script = runpy.run_path(str(Path(__file__).parents[1] / "qi_server/checks/record_reference.py"))
+    script["main"](
+        [stack, str(folder / "checkpoint"), str(folder / "reference.mcap"), "--calls", "3", *options]
     )
 
 

@@ -11,13 +11,15 @@ from qi_models.errors import LoadError
 from qi_models.files import read_toml, validate
 
 BUILT_IN = {path.stem: path for path in sorted(Path(__file__).with_name("robots").glob("*.toml"))}
+RESERVED_KEYS = {"prompt", "task", "noise", "seed", "last_action", "committed_actions"}
 
 Name = Annotated[str, Field(pattern=r"^[^\x00-\x20\x7f]([^\x00-\x1f\x7f]{0,126}[^\x00-\x20\x7f])?$")]
 Names = Annotated[
     tuple[Name, ...], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
 ]
 Count = Annotated[int, Field(ge=1, le=1024)]
-Positive = Annotated[FiniteFloat, Field(gt=0)]
+Number = Annotated[FiniteFloat, Field(strict=True)]
+Positive = Annotated[Number, Field(gt=0)]
 Plain = str | bool | int | FiniteFloat
 
 
@@ -34,8 +36,8 @@ class Actions(Table):
 
 class Joint(Table):
     unit: Literal["rad", "deg", "m", "mm", "rad/s", "deg/s", "m/s", "fraction", "percent"] | None = None
-    low: FiniteFloat = -math.inf
-    high: FiniteFloat = math.inf
+    low: Number = -math.inf
+    high: Number = math.inf
     step: Positive = math.inf
 
 
@@ -89,6 +91,8 @@ class Robot(Table):
         for names in (cameras, self.state_names, self.actions.names, [*self.cameras, *self.state]):
             if repeated := [name for name, count in Counter(names).items() if count > 1]:
                 raise ValueError(f"{repeated[0]!r} is there twice")
+        for key in RESERVED_KEYS & {*self.cameras, *self.state}:
+            raise ValueError(f"the key {key!r} has another meaning in an observation")
         for name, joint in self.joints.items():
             known = self.actions.names + (() if joint.model_fields_set - {"unit"} else self.state_names)
             if name not in known:
@@ -123,4 +127,6 @@ def read_robot(preset: str) -> Robot:
             f"--preset {preset}: this checkpoint takes a robot: {', '.join(BUILT_IN)} or FILE.toml"
         )
     path = BUILT_IN.get(preset) or Path(preset).expanduser()
-    return validate(read_toml(path) | {"name": preset}, Robot, str(path))
+    if "name" in (content := read_toml(path)):
+        raise LoadError(f"{path}: name is not a key; a robot goes by its file's name")
+    return validate(content | {"name": preset}, Robot, str(path))

@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -17,10 +18,16 @@ from qi_server.checks.kernels import act
 from qi_server.client import Connection, Refused, connect
 from qi_server.policy import Policy
 from qi_server.progress import Report
+from qi_server.verify import encode
 
 Message = Mapping[str, Any]
 TIMEOUT = 300
 """In seconds. openpi compiles during its first call."""
+INPUTS = {
+    "state": "Check the statistics, the joints' order, and any joint that never moved in training.",
+    "tokens": "Check the tokenizer, --lerobot-version and state_in_prompt.",
+}
+INPUT_TOLERANCE = 1e-3
 SHUFFLES, DEVIATIONS = 500, 8
 
 
@@ -49,7 +56,25 @@ def check_recording(
     tolerance = tolerance or tolerance_for(policy.backend.precision, *(entry.precision for entry in entries))
     title = f"As served against the recording of {sources}, on {len(entries)} calls"
     ours, theirs = map(np.stack, zip(*chunks, strict=True))
-    return Comparison.of(title, policy.reader.signature, ours, theirs, tolerance)
+    result = Comparison.of(title, policy.reader.signature, ours, theirs, tolerance)
+    fault = next(filter(None, (_differing_input(policy, entry) for entry in entries)), "")
+    return replace(result, note=fault, inputs_differ=bool(fault))
+
+
+def _differing_input(policy: Policy, entry: recording.Entry) -> str:
+    """Rounding has no part in these, so they show a mistake that moves the actions only a little."""
+    if not entry.inputs:
+        return ""
+    arrays = encode(policy, [entry.message])[0].arrays
+    for name, cause in INPUTS.items():
+        # Padding is zeros, and the stacks keep more or less of it.
+        ours, theirs = (np.ravel(inputs.get(name, ())) for inputs in (arrays, entry.inputs))
+        size = max(len(ours), len(theirs))
+        ours, theirs = (np.pad(values, (0, size - len(values))) for values in (ours, theirs))
+        if not (same := np.isclose(ours, theirs, rtol=0, atol=INPUT_TOLERANCE)).all():
+            index = same.argmin()
+            return f"The network's input {name!r} differs at {index}: {ours[index]:g} against {theirs[index]:g}. {cause}"
+    return ""
 
 
 def check_server(

@@ -39,6 +39,7 @@ class Comparison:
     """Of any one action."""
     limit: Floats
     note: str = ""
+    inputs_differ: bool = False
 
     @classmethod
     def of(
@@ -52,7 +53,7 @@ class Comparison:
 
     @property
     def passed(self) -> bool:
-        return bool((self.error <= self.limit).all())
+        return not self.inputs_differ and bool((self.error <= self.limit).all())
 
     def noting(self, note: str) -> "Comparison":
         return replace(self, note=note)

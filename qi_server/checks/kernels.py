@@ -49,15 +49,26 @@ def check_kernels(
     tolerance: float | None = None,
     on_call: Callable[[int], None] | None = None,
 ) -> Comparison:
-    backend, signature = engine.backend, model.processor.signature
-    exact = act(model, build_plain(model, backend, torch.float32), cases, on_call)
+    exact = act(model, build_plain(model, engine.backend, torch.float32), cases, on_call)
+    return _judge(model, engine.backend, cases, act(model, engine, cases), exact, tolerance)
+
+
+def _judge(
+    model: Model,
+    backend: Backend,
+    cases: Sequence[Case],
+    actions: Floats,
+    exact: Floats,
+    tolerance: float | None = None,
+) -> Comparison:
+    signature = model.processor.signature
     title = f"{backend.precision} as served against plain fp32, on {len(cases)} calls"
     allowed = tolerance or tolerance_for(backend.precision)
-    result = Comparison.of(title, signature, act(model, engine, cases), exact, allowed)
+    result = Comparison.of(title, signature, actions, exact, allowed)
     if result.passed or tolerance or backend.precision == "fp32":
         return result
     # Some weights magnify rounding. That is no fault of the kernels.
-    rounding = worst_chunk(act(model, build_plain(model, backend, torch.bfloat16), cases, on_call), exact)
+    rounding = worst_chunk(act(model, build_plain(model, backend, torch.bfloat16), cases), exact)
     scales = half_ranges(signature)
     share = np.nan_to_num(rounding / (scales + ROUNDING), posinf=0).max()
     if ROUNDING_ALLOWANCE * share <= allowed:
@@ -77,31 +88,40 @@ class StartupCheck:
         observation = reader.read(make_scene(reader, seed=0, prompt="wait"))
         call = model.processor.encode(observation)
         self._model, self._case = model, (observation, call)
-        path = cache_dir / "checks" / f"{_fingerprint(model, call)}.npy"
+        self._backend, self._path = backend, cache_dir / "checks" / f"{_fingerprint(model, call)}.npy"
         try:
-            self._exact = np.load(path)
+            self._exact, self._is_fresh = np.load(self._path), False
         except (OSError, ValueError, EOFError):
-            self._exact = run_calls(build_plain(model, backend, torch.float32), [call])[0]
-            torch.cuda.empty_cache()
-            if model.files:
-                with suppress(OSError):
-                    path.parent.mkdir(parents=True, exist_ok=True)
-                    np.save(path, self._exact)
+            self._compute()
 
     def run(self, engine: Engine) -> None:
         model, precision = self._model, engine.backend.precision
-        actions, exact = act(model, engine, [self._case]), model.processor.decode(self._exact, self._case[0])
-        result = Comparison.of("", model.processor.signature, actions, exact[None], tolerance_for(precision))
-        if not result.passed:
-            # Afresh, so that what was kept never decides a failure.
-            result = check_kernels(model, engine, [self._case])
-            torch.cuda.empty_cache()
+        actions = act(model, engine, [self._case])
+        kept = Comparison.of(
+            "", model.processor.signature, actions, self._expected(), tolerance_for(precision)
+        )
+        if not (kept.passed or self._is_fresh):  # What was kept never decides a failure.
+            self._compute()
+        result = _judge(model, self._backend, [self._case], actions, self._expected())
+        torch.cuda.empty_cache()
         if not result.passed:
             raise LoadError(
                 f"the self-check failed: in {precision} against plain fp32, {result.worst()}. "
                 "Try --precision bf16 or --kernels portable; qi verify lists every joint"
             )
         log.info("The self-check passed: at worst, %s", result.worst())
+
+    def _expected(self) -> Floats:
+        return self._model.processor.decode(self._exact, self._case[0])[None]
+
+    def _compute(self) -> None:
+        self._exact = run_calls(build_plain(self._model, self._backend, torch.float32), [self._case[1]])[0]
+        self._is_fresh = True
+        torch.cuda.empty_cache()
+        if self._model.files:
+            with suppress(OSError):
+                self._path.parent.mkdir(parents=True, exist_ok=True)
+                np.save(self._path, self._exact)
 
 
 def _fingerprint(model: Model, call: Call) -> str:

@@ -9,6 +9,7 @@ With `--observations DIR`, it answers what `qi serve --record DIR` saw. Without,
 """
 
 import argparse
+import copy
 import io
 import struct
 import sys
@@ -37,7 +38,8 @@ class Stack(NamedTuple):
     name: str
     precision: str
     noise_shape: tuple[int, int]
-    act: Callable[[Observation, Any], Any]
+    act: Callable[[Observation, Any], dict[str, Any]]
+    """From an observation and noise to the actions, and the inputs that the network got."""
     make_up: Callable[[np.random.Generator], Observation]
 
 
@@ -67,7 +69,7 @@ def open_lerobot(checkpoint: str, device: str) -> Stack:
     robots_key = {target: source for source, target in renames.items()}
     statistics = next(step.stats for step in before.steps if hasattr(step, "stats"))[STATE]
 
-    def act(observation: Observation, noise: Any) -> Any:
+    def act(observation: Observation, noise: Any) -> dict[str, Any]:
         batch = {"task": observation.get("task") or observation["prompt"]}
         for key, value in observation.items():
             if key.startswith("observation."):
@@ -76,8 +78,11 @@ def open_lerobot(checkpoint: str, device: str) -> Stack:
                     tensor = tensor if len(tensor) == 3 else tensor.permute(2, 0, 1)
                     tensor = tensor / 255 if tensor.dtype == torch.uint8 else tensor
                 batch[key] = tensor.float()[None]
-        chunk = policy.predict_action_chunk(before(batch), noise=torch.tensor(noise, device=device)[None])
-        return after(chunk)[0].float().cpu().numpy()
+        batch = before(batch)
+        tokens = batch["observation.language.tokens"][batch["observation.language.attention_mask"]]
+        inputs = {"tokens": tokens.cpu().numpy(), "state": batch[STATE][0].cpu().numpy()}
+        chunk = policy.predict_action_chunk(batch, noise=torch.tensor(noise, device=device)[None])
+        return {"actions": after(chunk)[0].float().cpu().numpy(), "inputs": inputs}
 
     def make_up(random: np.random.Generator) -> Observation:
         mean, std = (np.asarray(statistics[name]) for name in ("mean", "std"))
@@ -122,8 +127,10 @@ def open_openpi(checkpoint: str, name: str) -> Stack:
             getattr(import_module(f"openpi.policies.{robot}_policy"), f"make_{robot}_example")(), random
         )
 
-    def act(observation: Observation, noise: Any) -> Any:
-        return policy.infer(observation, noise=noise)["actions"]
+    def act(observation: Observation, noise: Any) -> dict[str, Any]:
+        seen = policy._input_transform(copy.deepcopy(observation))
+        inputs = {"tokens": seen["tokenized_prompt"][seen["tokenized_prompt_mask"]], "state": seen["state"]}
+        return {"actions": policy.infer(observation, noise=noise)["actions"], "inputs": inputs}
 
     return Stack("openpi", "bf16", (config.model.action_horizon, config.model.action_dim), act, make_up)
 
@@ -154,7 +161,7 @@ def decode(fields: dict[Any, Any]) -> Any:
 def read_observations(path: Path) -> Iterator[Observation]:
     for file in sorted(path.glob("*.mcap")) if path.is_dir() else [path]:
         # The recorder's last file has no end if it still runs, or lost its power.
-        with file.open("rb") as stream, suppress(McapError, ValueError, struct.error):
+        with file.open("rb") as stream, suppress(McapError, ValueError, OverflowError, struct.error):
             for record in StreamReader(stream, validate_crcs=True).records:
                 if isinstance(record, Message):
                     observation = msgpack.unpackb(record.data, object_hook=decode)["observation"]
@@ -202,7 +209,7 @@ def main(argv: list[str]) -> None:
         channel = writer.register_channel("/calls", "msgpack", schema_id=0)
         for observation in observations:
             noise = random.standard_normal(stack.noise_shape, np.float32)
-            call = {"observation": observation, "noise": noise, "actions": stack.act(observation, noise)}
+            call = {"observation": observation, "noise": noise, **stack.act(observation, noise)}
             writer.add_message(channel, time.time_ns(), msgpack.packb(call, default=encode), time.time_ns())
         writer.finish()
     print(f"Recorded {len(observations)} calls. Now run: qi verify CHECKPOINT --against {given.out}")

@@ -6,7 +6,9 @@ import shutil
 import subprocess
 import sys
 import zlib
+from collections import Counter
 from dataclasses import replace
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -227,6 +229,20 @@ def test_shards_as_the_hubs_library_writes_them(checkpoint, name):
     assert_refused(saved, f"is in both {shards[0]} and {shards[1]}")
     shards[1].unlink()
     assert_refused(saved, f"{shards[1]} is missing")
+
+
+def test_each_tensor_is_read_once_and_the_file_does_not_stay_mapped(checkpoint, monkeypatch):
+    saved, reads, read = checkpoint("lerobot-pi05"), Counter(), weights.TensorFile.read
+
+    def counted(file, name, *rest):
+        assert str(saved.folder / WEIGHTS) not in Path("/proc/self/maps").read_text()
+        reads[name] += 1
+        return read(file, name, *rest)
+
+    monkeypatch.setattr(weights.TensorFile, "read", counted)
+    assert_as_recorded(saved)
+    assert len(reads) > 100
+    assert set(reads.values()) == {1}
 
 
 def test_a_file_replaced_while_it_loads_is_refused(checkpoint):

@@ -70,6 +70,19 @@ def test_a_prompt_that_training_would_cut_is_refused(checkpoint):
         policy.infer(saved.observation | {"task": "7" * 47})
 
 
+def test_a_longer_state_or_task_only_picks_a_variant_known_beforehand(restored):
+    processor = open_model(str(restored("lerobot-pi05")), Options()).processor
+    images = [np.zeros((8, 8, 3), np.uint8)] * 3
+    known = {call.variant for call in processor.samples(Observation(images, np.zeros(6), "", np.zeros(0)))}
+    calls = [
+        processor.encode(Observation(images, np.full(6, value), "a " * words, np.zeros(0)))
+        for value in (-9, -0.6, 0, 9)
+        for words in range(0, 70, 3)
+    ]
+    assert len({len(call.arrays["tokens"]) for call in calls}) > len(known) >= 5
+    assert {call.variant for call in calls} <= known
+
+
 def test_a_camera_is_required_unless_named_optional(checkpoint):
     saved = checkpoint("lerobot-pi05")
     del saved.observation["observation.images.top"]

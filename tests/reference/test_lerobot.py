@@ -1,8 +1,10 @@
 """Runs LeRobot itself. These tests need Python 3.12 and the `reference` dependency group."""
 
+import shutil
 import subprocess
 import sys
 from dataclasses import replace
+from importlib import import_module
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +16,8 @@ from safetensors.torch import load_file
 from qi_models.pi.random import FULL
 from qi_models.pi.tensors import canonical_names
 from qi_server import Policy
+from qi_server.checks.report import Plan, run_checks
+from qi_server.client import connect
 from scripts import recordings
 from scripts.recordings import (
     COMMITTED,
@@ -23,6 +27,7 @@ from scripts.recordings import (
     read_cases,
     restore_checkpoint,
 )
+from tests.server.live import serve
 
 NAMES = ["lerobot-pi05", "lerobot-pi05-relative", "lerobot-pi0", "lerobot-pi0-relative"]
 
@@ -56,6 +61,27 @@ def test_the_committed_recording_is_current(fresh, name, tmp_path):
             assert path.read_text() == (restored / path.name).read_text()
         else:
             torch.testing.assert_close(load_file(path), load_file(restored / path.name), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("name", ["lerobot-pi05-relative", "lerobot-pi0-lora"])
+def test_the_users_script_answers_a_flight_recording(fresh, name, tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(Path(recordings.__file__).parent)
+    checkpoint = shutil.copytree(fresh / name / "checkpoint", tmp_path / "checkpoint")
+    if (adapter := checkpoint / "adapter_config.json").exists():
+        adapter.write_text(adapter.read_text().replace("lab/pi0-base", str(fresh / "lerobot-pi0/checkpoint")))
+    policy = Policy.load(checkpoint, device="cpu", tokenizer=TOKENIZER)
+    with serve(policy, record=tmp_path / "flight") as url, connect(url) as client:
+        for case in read_cases(fresh / name)[:3]:
+            client.infer(draw_observation(case.outline, case.name))
+    with import_module("record_lerobot").tiny_lerobot(policy.model.family):
+        recordings.record_reference(
+            "lerobot", tmp_path, "--device", "cpu", "--observations", str(tmp_path / "flight")
+        )
+    for path in [tmp_path / "reference.mcap", *(fresh / name).glob("reference.mcap")]:
+        _, result = run_checks(policy, Plan(str(path)))
+        assert "LeRobot 0.6.1 in fp32, on 3 calls" in result.title
+        assert result.passed
+        assert result.largest.max() < TOLERANCE
 
 
 @pytest.mark.parametrize("family", ["pi05", "pi0"])
