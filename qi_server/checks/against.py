@@ -73,7 +73,8 @@ def _differing_input(policy: Policy, entry: recording.Entry) -> str:
         ours, theirs = (np.pad(values, (0, size - len(values))) for values in (ours, theirs))
         if not (same := np.isclose(ours, theirs, rtol=0, atol=INPUT_TOLERANCE)).all():
             index = same.argmin()
-            return f"The network's input {name!r} differs at {index}: {ours[index]:g} against {theirs[index]:g}. {cause}"
+            values = f"{ours[index]:g} against {theirs[index]:g}"
+            return f"The network's input {name!r} differs at {index}: {values}. {cause}"
     return ""
 
 

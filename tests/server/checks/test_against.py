@@ -180,18 +180,18 @@ def test_a_server_that_takes_the_noise_is_compared_exactly(qi):
     assert not right.facts["checks"][1]["note"]
 
 
-def test_aloha_is_sent_as_openpi_takes_it_and_its_errors_are_told(qi):
+@pytest.mark.parametrize(
+    ("missing", "cause"),
+    [("velocity", "KeyError: 'velocity'"), (None, "shape [10, 14], and the model [50, 14]")],
+)
+def test_aloha_is_sent_as_openpi_takes_it_and_its_errors_are_told(qi, missing, cause):
     def answer(message):
         assert {image.shape for image in message["images"].values()} == {(3, 240, 320)}
         return message[missing] if missing else {"actions": np.zeros((10, 14))}
 
-    for missing, cause in (
-        ("velocity", "KeyError: 'velocity'"),
-        (None, "shape [10, 14], and the model [50, 14]"),
-    ):
-        with openpi_server(answer) as url:
-            result = qi("verify", "random:pi05-tiny", *CPU, "--preset", "aloha", "--against", url)
-        assert (result.exit_code, cause in result.stderr, "Traceback" in result.stderr) == (1, True, False)
+    with openpi_server(answer) as url:
+        result = qi("verify", "random:pi05-tiny", *CPU, "--preset", "aloha", "--against", url)
+    assert (result.exit_code, cause in result.stderr, "Traceback" in result.stderr) == (1, True, False)
 
 
 def test_an_address_where_nothing_listens(qi):
