@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
+from heapq import nsmallest
 from itertools import product
 
 import triton
@@ -14,7 +15,7 @@ from qi_kernels.tactics import ELEMENTWISE, Site, Tactic
 CUBLAS = Tactic("cublas")
 FEW_ROWS = 64
 LARGE_GPU_SMS = 64
-DEEP = 8192
+DEEP = 4096
 SMALL_PRODUCT = 2**20
 """A matrix with fewer elements is not worth a search."""
 GLUON_RELEASE = "3.6."
@@ -80,14 +81,14 @@ def _portable(site: Site) -> list[Tactic]:
 
 def _hopper_few_rows(site: Site, gpu: Gpu) -> list[Tactic]:
     rows = next_power_of_2(site.rows)
-    pipelines = [(128, 3), (64, 4), (256, 1)] if rows == 16 else [(64, 2), (128, 1)]
+    pipelines = [(64, 4), (128, 3), (256, 1)] if rows == 16 else [(64, 2), (128, 1)]
     streaming = [
         _streaming(site, gpu, rows, 0, 64, depth=depth, blocks=blocks) for depth, blocks in pipelines
     ]
     if gpu.sms < LARGE_GPU_SMS:
-        return streaming
+        return streaming[::-1] if site.kind == "residual" else streaming
     if site.kind == "residual" and rows == 16 and site.depth % 512 == 0 and site.depth <= 4096:
-        flights = (1, 2) if site.depth <= 2048 else (2, 1)
+        flights = (1, 2) if site.depth <= 2048 else (2, 3)
         return [Tactic("registers", 16, 8, 512, warps=8, flight=flight) for flight in flights]
 
     splits = cdiv(site.depth, 512 if site.kind == "residual" else 1024)
@@ -97,21 +98,22 @@ def _hopper_few_rows(site: Site, gpu: Gpu) -> list[Tactic]:
     base = Tactic(
         "resident", rows, 64, depth, splits, stages=5, early=site.kind != "rotary" or site.rows <= 16
     )
-    paces = (2, 3, 4) if site.kind == "gated" and rows == 16 else (4, 3, 6)
+    paces = (2, 3) if site.kind == "gated" and rows == 16 else (4, 6)
     found = [replace(base, flight=flight) for flight in paces]
-    return [*found, replace(found[0], early=not base.early), streaming[0]]
+    return [*found, replace(found[0], early=not base.early), streaming[-1]]
 
 
 def _hopper_many_rows(site: Site, gpu: Gpu) -> list[Tactic]:
-    found = sorted(_tilings(site, gpu), key=lambda tactic: _clocks(site, gpu, tactic))
-    # cuBLAS shares loads between SMs, which tells where the product is deep.
-    return [CUBLAS, *found[:3]] if site.depth >= DEEP and gpu.sms >= LARGE_GPU_SMS else [*found[:4], CUBLAS]
+    cost = partial(_clocks, site, gpu)
+    whole = nsmallest(4, _tilings(site, gpu, [1]), cost)
+    split = nsmallest(2, _tilings(site, gpu, [2, 3, 4] if site.depth >= DEEP else []), cost)
+    return [*sorted(whole + split, key=cost), CUBLAS]
 
 
-def _tilings(site: Site, gpu: Gpu) -> Iterator[Tactic]:
+def _tilings(site: Site, gpu: Gpu, split_counts: list[int]) -> Iterator[Tactic]:
     tiles = [(256, 0, 128), (256, 16, 128), (128, 0, 256), (128, 0, 128), (128, 16, 128), (128, 64, 128)]
     tiles += [(64, 0, 256), (64, 0, 128), (64, 32, 128), (128, 0, 64)]
-    for (rows, tail, columns), splits in product(tiles, (1, 2, 4) if site.depth >= DEEP else (1,)):
+    for (rows, tail, columns), splits in product(tiles, split_counts):
         if tail and cdiv(site.rows, rows + tail) == cdiv(site.rows, rows):
             continue
         depth = 128 if rows + tail + columns <= 192 else 64
@@ -147,5 +149,5 @@ def _clocks(site: Site, gpu: Gpu, tactic: Tactic) -> float:
     multiply = (block + with_tail * tail) * tactic.columns / 1024
     load = 2 * (height + tactic.columns) / min(80, 5000 / min(tiles, gpu.sms))
     tile = site.depth / tactic.splits * max(multiply, load) + 300 + height * tactic.columns / 10
-    join = 6000 + site.rows * site.width * tactic.splits / (10 * gpu.sms) if tactic.splits > 1 else 0
+    join = 4000 + site.rows * site.width * tactic.splits / (10 * gpu.sms) if tactic.splits > 1 else 0
     return cdiv(tiles, gpu.sms) * tile + join

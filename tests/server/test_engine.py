@@ -64,8 +64,8 @@ def test_tuned_error_is_near_plain_torchs(policy, record_property):
 def test_fp16_is_refused_where_it_overflows(monkeypatch, tmp_path):
     read = RandomTensors.read
 
-    def with_outliers(self, name, device, dtype):
-        return read(self, name, device, dtype) * (3e4 if "embed_tokens" in name else 1)
+    def with_outliers(self, name, *rest):
+        return read(self, name, *rest) * (3e4 if "embed_tokens" in name else 1)
 
     monkeypatch.setattr(RandomTensors, "read", with_outliers)
     Policy.load("random:pi05-tiny", precision="bf16", cache_dir=tmp_path)

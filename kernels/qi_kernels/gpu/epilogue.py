@@ -152,7 +152,7 @@ def inverse_rms(squares, P: tl.constexpr):
 @triton.jit
 def _times_sigmoid(x, half_of, DTYPE: tl.constexpr):
     """x * sigmoid(2 * half_of). The hardware's tanh is good to 11 bits, which only bf16 cannot tell."""
-    if tl.bfloat16 == DTYPE:
+    if DTYPE.is_bf16():
         tanh = tl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=f,f", [half_of], tl.float32, True, 1)
         product = 0.5 * x * tanh + 0.5 * x
     else:

@@ -21,21 +21,12 @@ def matmul(
 ) -> None:  # fmt: skip
     rest = (buffers, *counts, product, tactic)
     if tactic.kernel == "registers":
-        launch(registers.matmul, grid, x, w, *rest, num_warps=tactic.warps, maxnreg=128)
+        launch(registers.matmul, grid, x, w, *rest, num_warps=tactic.warps)
         return
     inputs = _describe(x, tactic.rows, tactic.depth)
     if tactic.kernel == "resident":
         weights = _describe(w, tactic.columns, LINE.value)
-        # Few registers, so that the kernels before and after fit on the same SM.
-        launch(
-            resident.matmul,
-            grid,
-            inputs,
-            weights,
-            *rest,
-            num_warps=tactic.warps,
-            maxnreg=40 + tactic.rows // 32 * 16,
-        )
+        launch(resident.matmul, grid, inputs, weights, *rest, num_warps=tactic.warps)
         return
 
     tail, columns = tactic.tail or tactic.rows, tactic.columns // (2 if product.kind == "gated" else 1)

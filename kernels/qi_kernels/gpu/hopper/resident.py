@@ -1,7 +1,7 @@
 """The product for few rows, where a block's share of the weights can be on chip before its inputs exist.
 
-One warp fetches the weights in pieces, only `T.flight` at a time. Asked for all at once, they would fill the
-memory system's queues, and the small loads of the kernels still running would wait behind them.
+The weights come in pieces, only `T.flight` at a time. Asked for all at once, they would fill the memory
+system's queues, and the small loads of the kernels still running would wait behind them.
 """
 
 from triton.experimental import gluon
@@ -16,20 +16,25 @@ from qi_kernels.gpu.hopper import tiles
 from qi_kernels.gpu.hopper.tiles import LINE
 
 
-@gluon.jit
-def _load(w, weights, full, column, start, T: gl.constexpr):
-    pieces = weights._reinterpret(w.dtype, [full.shape[0], weights.shape[1], LINE], w.layout)
-    for piece in range(full.shape[0]):
-        mbarrier.wait(full.index(max(piece - T.flight, 0)), 0, piece >= T.flight)
-        tiles.fetch(w, (column, start + piece * LINE), pieces.index(piece), full.index(piece))
-
-
-@gluon.jit
-def _multiply(x, rings, row, column, start, buffers, counts, P: gl.constexpr, T: gl.constexpr):
-    weights, weights_full, inputs, inputs_full = rings
-    STEPS: gl.constexpr = weights.shape[0]
-    SLOTS: gl.constexpr = inputs.shape[0]
-    PIECES: gl.constexpr = T.depth // LINE
+@gluon.jit(do_not_specialize=Counts._fields)
+def matmul(x, w, buffers, rows, tokens, offset, parts, P: gl.constexpr, T: gl.constexpr):
+    release_next(T.early)
+    STEPS: gl.constexpr = tiles.steps(P, T)
+    SLOTS: gl.constexpr = min(T.stages, STEPS)
+    PIECES: gl.constexpr = STEPS * T.depth // LINE
+    FLIGHT: gl.constexpr = min(T.flight, PIECES)
+    counts = Counts(rows, tokens, offset, parts)
+    row, column, split = gl.program_id(0) * T.rows, gl.program_id(1) * T.columns, gl.program_id(2)
+    start = split * STEPS * T.depth
+    weights, pieces_full = tiles.ring(w, STEPS, T.columns, T.depth), tiles.barriers(FLIGHT)
+    inputs, inputs_full = tiles.ring(x, SLOTS, T.rows, T.depth), tiles.barriers(SLOTS)
+    pieces = weights._reinterpret(w.dtype, [PIECES, weights.shape[1], LINE], w.layout)
+    hopper.fence_async_shared()
+    for piece in range(PIECES):
+        full = pieces_full.index(piece % FLIGHT)
+        mbarrier.wait(full, (piece // FLIGHT + 1) % 2)
+        gl.thread_barrier()
+        tiles.fetch(w, (column, start + piece * LINE), pieces.index(piece), full)
     product = tiles.accumulator(T.columns, T.rows)
     constants = tiles.load_constants(product, row, column, buffers, counts, P)
 
@@ -39,41 +44,26 @@ def _multiply(x, rings, row, column, start, buffers, counts, P: gl.constexpr, T:
         tiles.fetch(x, (row, start + step * T.depth), inputs.index(step), inputs_full.index(step))
     residual = tiles.load_residual(product, row, column, buffers, counts, P)
     squares = tiles.load_squares(product, row, buffers, counts, P)
+    for last in gl.static_range(PIECES - FLIGHT, PIECES):
+        mbarrier.wait(pieces_full.index(last % FLIGHT), last // FLIGHT % 2)
     for step in gl.static_range(STEPS):
-        for piece in gl.static_range(PIECES):
-            mbarrier.wait(weights_full.index(step * PIECES + piece), 0)
         mbarrier.wait(inputs_full.index(step % SLOTS), step // SLOTS % 2)
         block = inputs.index(step % SLOTS).permute((1, 0))
-        product = hopper.warpgroup_mma(weights.index(step), block, product, use_acc=step > 0, is_async=True)
+        product = hopper.warpgroup_mma(weights.index(step), block, product, is_async=True)
         if step + SLOTS < STEPS:
             product = hopper.warpgroup_mma_wait(0, (product,))
             gl.thread_barrier()
             following = (row, start + (step + SLOTS) * T.depth)
             tiles.fetch(x, following, inputs.index(step % SLOTS), inputs_full.index(step % SLOTS))
     factors = tiles.norm_factors(tiles.accumulator(T.columns, T.rows), squares, buffers, P)
-    tile = tiles.arrange(hopper.warpgroup_mma_wait(0, (product,)), P) * factors
-    split = gl.program_id(2)
+    product = hopper.warpgroup_mma_wait(0, (product,))
+    # Only from here on may the epilogue's scratch space be laid over the operands.
+    gl.thread_barrier()
+    weights._keep_alive()
+    inputs._keep_alive()
+    tile = tiles.arrange(product, P) * factors
     epilogue.finish(
         tile, row, column, split, constants, residual, buffers, counts, P, tiles.index, tiles.coalesce
     )
-
-
-@gluon.jit(do_not_specialize=Counts._fields)
-def matmul(x, w, buffers, rows, tokens, offset, parts, P: gl.constexpr, T: gl.constexpr):
-    release_next(T.early)
-    STEPS: gl.constexpr = tiles.steps(P, T)
-    SLOTS: gl.constexpr = min(T.stages, STEPS)
-    row, column = gl.program_id(0) * T.rows, gl.program_id(1) * T.columns
-    start = gl.program_id(2) * STEPS * T.depth
-    weights, weights_full = tiles.ring(w, STEPS, T.columns, T.depth), tiles.barriers(STEPS * T.depth // LINE)
-    rings = (weights, weights_full, tiles.ring(x, SLOTS, T.rows, T.depth), tiles.barriers(SLOTS))
-    hopper.fence_async_shared()
-    counts = Counts(rows, tokens, offset, parts)
-    gl.warp_specialize(
-        [
-            (_multiply, (x, rings, row, column, start, buffers, counts, P, T)),
-            (_load, (w, weights, weights_full, column, start, T)),
-        ],
-        [1],
-        [24],
-    )
+    pieces_full._keep_alive()
+    inputs_full._keep_alive()
