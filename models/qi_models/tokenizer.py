@@ -3,6 +3,7 @@
 import re
 import zlib
 from collections.abc import Callable
+from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -73,8 +74,10 @@ def read_tokenizer(path: Path) -> Tokenizer:
 def hashing_tokenizer(vocabulary: int) -> Tokenizer:
     """For random weights. As in Gemma's, a word is one token and so is each digit."""
 
-    def encode(text: str) -> list[int]:
-        pieces = re.findall(r" ?[^\W\d]+|.", text, re.DOTALL)
-        return [1 + zlib.crc32(piece.encode()) % (vocabulary - 1) for piece in pieces]
+    split = re.compile(r" ?[^\W\d]+|.", re.DOTALL).findall
 
-    return Tokenizer(encode, 0, vocabulary)
+    @lru_cache(maxsize=1024)
+    def token(piece: str) -> int:
+        return 1 + zlib.crc32(piece.encode()) % (vocabulary - 1)
+
+    return Tokenizer(lambda text: list(map(token, split(text))), 0, vocabulary)

@@ -1,5 +1,7 @@
 """Conventions that openpi puts between a robot's joints and the model's."""
 
+import math
+
 import numpy as np
 
 from qi_models.interface import Floats, Ranges
@@ -33,24 +35,23 @@ class AlohaJoints(Joints):
     ZERO, STATE_SPAN, ACTION_SPAN = 0.5476, 1.6296 - 0.5476, 1.0
     """A gripper's angle is ZERO + SPAN * the model's value."""
 
+    def __init__(self) -> None:
+        travel = self.OPEN_COMMAND - self.CLOSED_COMMAND
+        self._scale, self._offset = self.SIGNS.copy(), np.zeros_like(self.SIGNS)
+        self._scale[self.GRIPPERS] = self.ACTION_SPAN / travel
+        self._offset[self.GRIPPERS] = (self.ZERO - self.CLOSED_COMMAND) / travel
+
     def to_model(self, state: Floats) -> Floats:
         state = state * self.SIGNS
-        opening = state[self.GRIPPERS] * (self.OPEN - self.CLOSED) + self.CLOSED
-        sine = (self.HORN**2 + opening**2 - self.ARM**2) / (2 * self.HORN * opening)
-        state[self.GRIPPERS] = (np.arcsin(sine.clip(-1, 1)) - self.ZERO) / self.STATE_SPAN
+        # For two numbers, Python's arithmetic is quicker than numpy's.
+        state[self.GRIPPERS] = [self._angle(gripper) for gripper in state[self.GRIPPERS].tolist()]
         return state
 
     def to_robot(self, actions: Floats) -> Floats:
-        actions = actions * self.SIGNS
-        angle = actions[:, self.GRIPPERS] * self.ACTION_SPAN + self.ZERO
-        actions[:, self.GRIPPERS] = (angle - self.CLOSED_COMMAND) / (self.OPEN_COMMAND - self.CLOSED_COMMAND)
-        return actions
+        return actions * self._scale + self._offset
 
     def from_robot(self, actions: Floats) -> Floats:
-        actions = actions * self.SIGNS
-        angle = actions[:, self.GRIPPERS] * (self.OPEN_COMMAND - self.CLOSED_COMMAND) + self.CLOSED_COMMAND
-        actions[:, self.GRIPPERS] = (angle - self.ZERO) / self.ACTION_SPAN
-        return actions
+        return (actions - self._offset) / self._scale
 
     def state_range(self, in_model: Ranges) -> Ranges:
         if not in_model:
@@ -60,6 +61,11 @@ class AlohaJoints(Joints):
         opening = self.HORN * np.sin(angle) + np.sqrt(self.ARM**2 - (self.HORN * np.cos(angle)) ** 2)
         ends[:, self.GRIPPERS] = (opening - self.CLOSED) / (self.OPEN - self.CLOSED)
         return tuple(zip(ends.min(0).tolist(), ends.max(0).tolist(), strict=True))
+
+    def _angle(self, gripper: float) -> float:
+        opening = gripper * (self.OPEN - self.CLOSED) + self.CLOSED
+        sine = (self.HORN**2 + opening**2 - self.ARM**2) / (2 * self.HORN * opening) if opening else -1
+        return (math.asin(min(max(sine, -1), 1)) - self.ZERO) / self.STATE_SPAN
 
 
 class LegacyAlohaJoints(AlohaJoints):
