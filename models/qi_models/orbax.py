@@ -61,7 +61,7 @@ class OrbaxArrays:
         dtype = getattr(torch, array.dtype.name)
         return torch.from_numpy(array.view(f"i{array.itemsize}")).view(dtype).to(device)
 
-    def split(self, steps: Mapping[str, int]) -> None:
+    def split(self, steps: Mapping[str, int], device: torch.device) -> None:
         """Orbax compresses all layers of a weight together, in chunks of gigabytes, and a model loads by
         layer. So large arrays are stored again in the cache, once, in chunks `steps[name]` long."""
         names = {name: step for name, step in steps.items() if self._is_coarser(name, step)}
@@ -73,6 +73,7 @@ class OrbaxArrays:
                 if not self._split.exists():
                     self._write_split(names)
             self._arrays |= {name: self._open_split(self._split, name) for name in names}
+        release_pages([*self.files, *self._split.glob("*/*")], device)
 
     def _is_coarser(self, name: str, step: int) -> bool:
         chunk = self._arrays[name].chunk_layout.read_chunk.shape

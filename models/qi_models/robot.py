@@ -112,6 +112,8 @@ class Robot(Table):
                 raise ValueError(f"openpi.delta: {name!r} has different places in the state and the actions")
         if unknown := [key for key in openpi.optional_cameras if key not in self.cameras]:
             raise ValueError(f"openpi.optional_cameras: {unknown[0]!r} is not a key under cameras")
+        if not (openpi.default_prompt or "").isprintable():
+            raise ValueError(f"openpi.default_prompt: {openpi.default_prompt!r} has an invisible character")
         size = {"aloha": 14, "unitree_g1": 16}.get(openpi.convention)
         if size and {len(state), len(actions)} != {size}:
             raise ValueError(f"openpi.convention: {openpi.convention} needs {size} state values and actions")

@@ -68,9 +68,8 @@ def _differing_input(policy: Policy, entry: recording.Entry) -> str:
     arrays = encode(policy, [entry.message])[0].arrays
     for name, cause in INPUTS.items():
         # Padding is zeros, and the stacks keep more or less of it.
-        ours, theirs = (np.ravel(inputs.get(name, ())) for inputs in (arrays, entry.inputs))
-        size = max(len(ours), len(theirs))
-        ours, theirs = (np.pad(values, (0, size - len(values))) for values in (ours, theirs))
+        sides = [np.ravel(inputs.get(name, ())) for inputs in (arrays, entry.inputs)]
+        ours, theirs = (np.pad(side, (0, max(map(len, sides)) - len(side))) for side in sides)
         if not (same := np.isclose(ours, theirs, rtol=0, atol=INPUT_TOLERANCE)).all():
             index = same.argmin()
             values = f"{ours[index]:g} against {theirs[index]:g}"

@@ -5,7 +5,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from qi_models.errors import LoadError, RequestError
+from qi_models.files import first_line
 from qi_server.checks.against import check_recording, check_server, read_latest
 from qi_server.checks.comparison import Comparison
 from qi_server.checks.kernels import check_kernels
@@ -30,6 +33,13 @@ class Plan:
 
 
 def run_checks(policy: Policy, plan: Plan) -> list[Comparison]:
+    try:
+        return _run_checks(policy, plan)
+    except torch.OutOfMemoryError as error:
+        raise LoadError(f"too little memory for plain fp32 beside the model: {first_line(error)}") from error
+
+
+def _run_checks(policy: Policy, plan: Plan) -> list[Comparison]:
     if plan.observations:
         entries = read_latest(plan.observations, plan.calls)
         messages = [

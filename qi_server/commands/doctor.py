@@ -11,8 +11,8 @@ def doctor(as_json: AsJson = False) -> None:
 
     findings = list(examine())
     if as_json:
-        print(json.dumps([finding._asdict() for finding in findings]))
+        typer.echo(json.dumps([finding._asdict() for finding in findings]))
     else:
         for status, topic, fact, remedy in findings:
-            print(f"{status:5} {topic:12} {fact}" + f"\n{'':18} -> {remedy}" * bool(remedy))
+            typer.echo(f"{status:5} {topic:12} {fact}" + f"\n{'':18} -> {remedy}" * bool(remedy))
     raise typer.Exit(int(any(finding.status == "fail" for finding in findings)))

@@ -1,5 +1,7 @@
 import json
 
+import typer
+
 from qi_server.options import (
     AsJson,
     BaseModel,
@@ -30,4 +32,4 @@ def inspect(
 
     with command():
         facts = describe_model(model, read_settings(config, flags))
-    print(json.dumps(facts) if as_json else "\n".join(as_text(facts)).rstrip())
+    typer.echo(json.dumps(facts) if as_json else "\n".join(as_text(facts)).rstrip())

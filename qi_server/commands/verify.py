@@ -25,7 +25,7 @@ from qi_server.options import (
 
 def _print_script(asked: bool) -> None:
     if asked:
-        print(files("qi_server.checks").joinpath("record_reference.py").read_text("utf-8"), end="")
+        typer.echo(files("qi_server.checks").joinpath("record_reference.py").read_text("utf-8"), nl=False)
         raise typer.Exit
 
 
@@ -89,5 +89,7 @@ def verify(
         results = report.run_checks(
             policy, report.Plan(against, observations, prompt, calls, samples, tolerance)
         )
-    print(json.dumps(report.as_json(results)) if as_json else "\n".join(report.as_text(results)).rstrip())
+    typer.echo(
+        json.dumps(report.as_json(results)) if as_json else "\n".join(report.as_text(results)).rstrip()
+    )
     raise typer.Exit(0 if all(result.passed for result in results) else 1)

@@ -18,7 +18,7 @@ import torch
 from huggingface_hub import save_torch_state_dict
 from safetensors.torch import load_file
 
-from qi_models import orbax, weights
+from qi_models import orbax, pi, weights
 from qi_models.errors import LoadError
 from qi_models.interface import Options
 from qi_models.orbax import OrbaxArrays
@@ -27,7 +27,8 @@ from qi_models.pi.random import FULL
 from qi_models.pi.tensors import EXPERT
 from qi_models.registry import open_model
 from qi_models.robot import BUILT_IN
-from scripts.recordings import COMMITTED, WEIGHTS
+from qi_server.checks.kernels import act
+from scripts.recordings import COMMITTED, TOLERANCE, WEIGHTS
 from tests.models.checks import assert_as_recorded, assert_refused
 
 PLAIN, LORA = "openpi-jax-pi05", "openpi-jax-pi0-lora"
@@ -50,6 +51,27 @@ def test_jax_tensors_equal_those_of_openpis_converter_bit_for_bit(tmp_path):
     expected = json.loads((COMMITTED / PLAIN / "converted.json").read_text())
     towers = [name for name in tensors.shapes if name.startswith("paligemma_with_expert")]
     assert {name: zlib.crc32(tensors.read(name, CPU, torch.float32).numpy()) for name in towers} == expected
+
+
+@pytest.mark.parametrize(
+    "name", [PLAIN, LORA, "openpi-pi05", "lerobot-pi05-lora", "lerobot-0.4-pi05", "lerobot-0.3-pi0-aloha"]
+)
+def test_the_same_weights_in_lerobots_current_format_give_the_same_actions(checkpoint, monkeypatch, name):
+    """The network is the LeRobot checkpoint's, and the processing before and after it the other format's."""
+    saved, opened, build = checkpoint(name), [], pi._model
+    monkeypatch.setattr(pi, "_model", lambda tensors, *rest: opened.append(tensors) or build(tensors, *rest))
+    policy = saved.load()
+    current = checkpoint(f"lerobot-{policy.model.family}")
+    with current.tensors() as tensors:
+        tensors.clear()
+        tensors |= {f"model.{key}": opened[0].read(key, CPU, torch.float32) for key in opened[0].shapes}
+    with current.json("config.json") as config:
+        config |= {"chunk_size": policy.metadata["horizon"], "num_inference_steps": policy.model.steps}
+    observation = policy.reader.read(saved.observation)
+    actions = act(
+        policy.model, current.load().engine, [(observation, policy.model.processor.encode(observation))]
+    )
+    np.testing.assert_allclose(actions[0], saved.case.actions, rtol=0, atol=TOLERANCE)
 
 
 def test_orbax_is_read_without_jax(restored):

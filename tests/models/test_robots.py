@@ -194,6 +194,7 @@ def test_a_wrong_file_is_refused_with_its_cause(arm, old, new, cause):
         (DROID[DROID.index("[openpi]") :], "", "needs an [openpi] table"),
         ("delta = []", "", "openpi.delta: Field required"),
         ("delta = []", 'delta = ["J1"]', "'J1' is not an action"),
+        ("horizon = 15", 'horizon = 15\ndefault_prompt = "a\xa0cup"', "has an invisible character"),
         ("state_in_prompt = true", "", "needs openpi.state_in_prompt"),
         ('"left_wrist_0_rgb"', '"left_wrist_rgb"', "wrist goes to none of the model's"),
         ("horizon = 15", 'horizon = 15\nconvention = "aloha"', "aloha needs 14"),
@@ -288,3 +289,10 @@ def test_radians_sent_to_a_model_trained_on_degrees(caplog, ranges, scale, warns
 def test_a_stated_unit_that_the_statistics_contradict(caplog, ranges, unit, warns):
     watch(ranges, unit)
     assert [record.levelno for record in caplog.records] == [logging.WARNING] * warns
+
+
+def test_the_manuals_example_is_a_robot(tmp_path, pytestconfig):
+    page = (pytestconfig.rootpath / "docs/robots.md").read_text("utf-8")
+    (tmp_path / "arm.toml").write_text(page.partition("```toml")[2].partition("```")[0])
+    policy = Policy.load("random:pi05-tiny", device="cpu", preset=str(tmp_path / "arm.toml"))
+    assert policy.infer(make_scene(policy.reader, 0))["actions"].shape == (50, 6)

@@ -13,6 +13,7 @@ import google_crc32c
 import pytest
 from huggingface_hub import constants, hf_api
 
+from qi_models import buckets, sources
 from qi_models.errors import LoadError
 from qi_models.sources import fetch_checkpoint
 from scripts.recordings import TOKENIZER
@@ -284,6 +285,23 @@ def test_a_tokenizer_that_cannot_be_had_is_named(serve, checkpoint, name, handle
     saved = checkpoint(name)
     shutil.rmtree(saved.folder / "tokenizer")
     assert_refused(saved, "tokenizer/tokenizer...paligemma...--tokenizer PATH")
+
+
+class Silent(Handler):
+    def answer(self, path, query):
+        self.rfile.read(1)  # Until the client gives up.
+
+
+@pytest.mark.parametrize("name", ["lerobot-pi05", "openpi-pi05"])
+def test_a_network_that_never_answers_is_tried_once(serve, checkpoint, monkeypatch, name):
+    monkeypatch.setattr(sources, "HUB_TIMEOUT", 0.2)
+    monkeypatch.setattr(buckets, "LIST_TIMEOUT", 0.2)
+    server, saved = serve(Silent), checkpoint(name)
+    shutil.rmtree(saved.folder / "tokenizer")
+    assert_refused(saved, "timed out...--tokenizer PATH")
+    saved.folder = "lab/run" if "lerobot" in name else "gs://lab/run"
+    assert_refused(saved, "lab/run...timed out")
+    assert len(server.requests) == 2
 
 
 def test_lerobots_training_folder_stands_for_its_model(checkpoint, tmp_path):

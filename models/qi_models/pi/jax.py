@@ -131,7 +131,7 @@ class JaxTensors:
         if not self._is_split:
             # Now, while no weight is in memory yet.
             stacked = {array: 1 for array in self._arrays.shapes if array.startswith((BLOCKS, LAYERS))}
-            self._arrays.split(stacked | {TABLE: TABLE_CHUNK})
+            self._arrays.split(stacked | {TABLE: TABLE_CHUNK}, device)
             self._is_split = True
         source = self._sources[name]
         index = source.position if rows is None else (*source.position, rows)
