@@ -67,6 +67,8 @@ def test_the_same_weights_in_lerobots_current_format_give_the_same_actions(check
         tensors |= {f"model.{key}": opened[0].read(key, CPU, torch.float32) for key in opened[0].shapes}
     with current.json("config.json") as config:
         config |= {"chunk_size": policy.metadata["horizon"], "num_inference_steps": policy.model.steps}
+    # The resize runs inside the network, and belongs to the processing.
+    monkeypatch.setattr(pi.lerobot, "Canvas", lambda *_, **__: policy.model.processor.canvas)
     observation = policy.reader.read(saved.observation)
     actions = act(
         policy.model, current.load().engine, [(observation, policy.model.processor.encode(observation))]
