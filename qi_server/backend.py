@@ -49,7 +49,10 @@ class Backend:
 
     def active(self) -> AbstractContextManager[object]:
         """All work for this backend happens inside, in whichever thread."""
-        return torch.cuda.stream(self.stream) if self.gpu else nullcontext()
+        if not self.gpu:
+            return nullcontext()
+        # As `torch.cuda.stream` would, without its 30 microseconds of Python.
+        return torch.Stream(self.stream.stream_id, self.stream.device_index, self.stream.device_type)
 
     def free_bytes(self) -> int:
         # On a Jetson, CUDA counts the page cache as used, though the kernel gives it up on demand.

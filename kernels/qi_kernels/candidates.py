@@ -53,7 +53,10 @@ def _attention(site: Site, gpu: Gpu, hopper: bool) -> list[Tactic]:
             return [portable(rows, 64, 1), portable(16, 32, 1), portable(rows, 32, 2, splits=4)]
         part = next_power_of_2(site.rows)
         found = [streaming(64, 1, part), streaming(128, 1, part)]
-        return found if site.rows <= 16 and gpu.sms >= LARGE_GPU_SMS else found[::-1]
+        if gpu.sms < LARGE_GPU_SMS:
+            return found
+        joined = [replace(found[1], splits=8, clustered=True)] * (site.depth <= 8 * 128 and site.width >= 128)
+        return found if site.rows <= 16 else [*found[::-1], *joined]
     if site.width <= 128:
         found = [portable(128, 64, 4, warps=8), portable(128, 64, 3), portable(64, 64, 2)]
         return [streaming(256, 1), *found] if hopper and site.depth <= 256 else found
@@ -98,9 +101,10 @@ def _hopper_few_rows(site: Site, gpu: Gpu) -> list[Tactic]:
     base = Tactic(
         "resident", rows, 64, depth, splits, stages=5, early=site.kind != "rotary" or site.rows <= 16
     )
-    paces = (2, 3) if site.kind == "gated" and rows == 16 else (4, 6)
+    paces = (2, 3) if site.kind == "gated" and rows == 16 else (6, 4)
     found = [replace(base, flight=flight) for flight in paces]
-    return [*found, replace(found[0], early=not base.early), streaming[-1]]
+    joined = [replace(found[0], clustered=True)] * (splits in (2, 4, 8))
+    return [*found, *joined, replace(found[0], early=not base.early), streaming[-1]]
 
 
 def _hopper_many_rows(site: Site, gpu: Gpu) -> list[Tactic]:

@@ -5,7 +5,7 @@ The buffer starts with a row of int32 fields for each frame. Each frame's filter
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -63,27 +63,48 @@ def buffer_bytes(frames: int) -> int:
     return HEADER_BYTES + frames * _round_up(MAX_FRAME_BYTES + MAX_TABLE_BYTES, ALIGNMENT)
 
 
-def write_frames(buffer: NDArray[np.uint8], frames: Sequence[Frame]) -> int:
-    """Returns the number of bytes used."""
-    end = HEADER_BYTES
+class FrameWriter:
+    """A robot's frames keep their size, so the headers and filters of the last call usually still hold."""
 
-    def append(array: NDArray[np.generic]) -> tuple[int, NDArray[np.generic]]:
-        nonlocal end
-        start, end = end, _round_up(end + array.nbytes, ALIGNMENT)
-        stored: NDArray[np.generic] = np.ndarray(array.shape, array.dtype, buffer, start)
-        stored[...] = array
-        return start // array.itemsize, stored
+    def __init__(self, buffer: NDArray[np.uint8]) -> None:
+        self._buffer, self._end = buffer, HEADER_BYTES
+        self._formats: list[object] = []
+        self._stored: list[Frame] = []
 
-    header: NDArray[np.int32] = np.ndarray((len(frames), len(Placement._fields)), np.int32, buffer)
-    for row, (pixels, filters) in zip(header, frames, strict=True):
-        filters_at, _ = append(filters)
+    def write(self, frames: Sequence[Frame]) -> int:
+        """Returns the number of bytes used. A table of filters must never change once it is written."""
+        formats: list[object] = [(p.shape, p.strides, p.dtype, id(filters)) for p, filters in frames]
+        if formats != self._formats:
+            self._formats, self._end = [], HEADER_BYTES
+            # These keep the filters alive, so that their ids stay theirs.
+            self._stored = [Frame(self._lay_out(*each), each[1].filters) for each in enumerate(frames)]
+            self._formats = formats
+        for stored, frame in zip(self._stored, frames, strict=True):
+            stored.pixels[...] = frame.pixels
+        return self._end
+
+    def _lay_out(self, index: int, frame: Frame) -> NDArray[Any]:
+        """Writes all but the pixels, and returns their place."""
+        pixels, filters = frame
+        filters_at, table = self._reserve(filters)
+        table[...] = filters
         # A planar frame stays planar: transposing it would take the host ten times as long as a copy.
         planar = abs(pixels.strides[2]) > abs(pixels.strides[0])
-        pixels_at, stored = append(pixels.transpose(2, 0, 1) if planar else pixels)
-        strides = (stored.transpose(1, 2, 0) if planar else stored).strides
-        steps = (stride // pixels.itemsize for stride in strides)
-        row[:] = (filters_at, filters.shape[2] - 1, pixels_at, *steps, pixels.dtype == np.float32)
-    return end
+        pixels_at, stored = self._reserve(pixels.transpose(2, 0, 1) if planar else pixels)
+        stored = stored.transpose(1, 2, 0) if planar else stored
+        steps = (stride // pixels.itemsize for stride in stored.strides)
+        header = self._buffer[:HEADER_BYTES].view(np.int32)[index * len(Placement._fields) :]
+        fields = (filters_at, filters.shape[2] - 1, pixels_at, *steps, pixels.dtype == np.float32)
+        header[: len(fields)] = fields
+        return stored
+
+    def _reserve(self, like: NDArray[Any]) -> tuple[int, NDArray[Any]]:
+        start, self._end = self._end, _round_up(self._end + like.nbytes, ALIGNMENT)
+        return start // like.itemsize, np.ndarray(like.shape, like.dtype, self._buffer, start)
+
+
+def write_frames(buffer: NDArray[np.uint8], frames: Sequence[Frame]) -> int:
+    return FrameWriter(buffer).write(frames)
 
 
 def resize(buffer: Tensor, index: int, canvas: Canvas) -> Tensor:

@@ -194,8 +194,8 @@ def test_patchify(side, shapes, quantized):
         images[0] = images[0].astype(np.float32) / 256
     filter = pillow_bilinear if quantized else torch_bilinear
     buffer = np.full(frames.buffer_bytes(1), 255, np.uint8)
-    frames.write_frames(
-        buffer, [frames.Frame(image, letterbox(*image.shape[:2], side, filter)) for image in images]
+    frames.FrameWriter(buffer).write(
+        [frames.Frame(image, letterbox(*image.shape[:2], side, filter)) for image in images]
     )
     buffer = torch.from_numpy(buffer).to(DEVICE)
 
