@@ -6,11 +6,12 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 from openpi_client import image_tools
 
-from qi_kernels.frames import buffer_bytes, resize, write_frames
+from qi_kernels.frames import FrameWriter, buffer_bytes, resize
 from qi_models.interface import Observation, Options
 from qi_models.registry import open_model
 
 BUFFER = np.zeros(buffer_bytes(1), np.uint8)
+WRITER = FrameWriter(BUFFER)
 OPENPI = open_model("random:pi05", Options(preset="libero")).processor
 SIZES = st.tuples(st.integers(8, 700), st.integers(8, 700)).filter(lambda size: max(size) <= 16 * min(size))
 
@@ -18,7 +19,7 @@ SIZES = st.tuples(st.integers(8, 700), st.integers(8, 700)).filter(lambda size: 
 def seen(processor, image):
     """What the model sees of an HWC image."""
     state = np.zeros(processor.signature.state_dim)
-    write_frames(BUFFER, processor.encode(Observation([image], state, "wait", np.zeros(0))).frames)
+    WRITER.write(processor.encode(Observation([image], state, "wait", np.zeros(0))).frames)
     return resize(torch.from_numpy(BUFFER), 0, processor.canvas).numpy()
 
 
