@@ -1,28 +1,39 @@
 """A call to a policy, before and after its network has run."""
 
-from collections import Counter
 from collections.abc import Mapping
+from dataclasses import dataclass
+from queue import SimpleQueue
 from time import perf_counter
 from typing import Any, NamedTuple
 
 from qi_models.interface import Floats, Observation, Variant
+from qi_server.noise import Noise
 from qi_server.staging import Slot
 
 
-class Request(NamedTuple):
-    """Checked, encoded and written to its slot, which took `seconds`."""
+@dataclass(slots=True)
+class Request:
+    """Checked, encoded and written to its slot, which took `seconds`. Leaving its block frees the slot."""
 
     message: Mapping[str, Any]
     observation: Observation
     variant: Variant
+    noise: Noise
     slot: Slot
+    free_slots: SimpleQueue[Slot]
     seconds: float
+
+    def __enter__(self) -> "Request":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.free_slots.put(self.slot)
 
 
 class Chunk(NamedTuple):
     actions: Floats
     guided: bool
-    limited: Counter[str]
+    limited: dict[str, int]
     far_state: bool
     launched: float
     """When the network started. The fields below are seconds."""
@@ -31,8 +42,12 @@ class Chunk(NamedTuple):
     postprocess: float
 
     def reply(self) -> dict[str, Any]:
-        stages = {"preprocess_ms": self.preprocess, "infer_ms": self.gpu, "postprocess_ms": self.postprocess}
-        return {"actions": self.actions, "policy_timing": {name: 1e3 * took for name, took in stages.items()}}
+        timing = {
+            "preprocess_ms": 1e3 * self.preprocess,
+            "infer_ms": 1e3 * self.gpu,
+            "postprocess_ms": 1e3 * self.postprocess,
+        }
+        return {"actions": self.actions, "policy_timing": timing}
 
     def timing(self, received: float, decoded: float) -> dict[str, float]:
         """Seconds in each stage, from the message's arrival until now."""

@@ -12,15 +12,20 @@ from qi_server.backend import Backend
 from qi_server.progress import Report
 from qi_server.staging import Block, Slot
 
+AHEAD_BYTES = 8 * 10**6
+"""For each camera: 1920x1080 fits. Larger frames are uploaded when their call starts."""
+
 
 class Engine:
     def __init__(self, network: Network, backend: Backend, max_frames: int, slots: int = 1) -> None:
         self.network, self.backend = network, backend
         self.graphs: dict[Variant, torch.cuda.CUDAGraph] = {}
         block = Block(network, max_frames)
-        self.slots = [Slot(block, backend, sends_ahead=slots > 1) for _ in range(slots)]
-        self._memory = torch.empty(block.size, dtype=torch.uint8, device=backend.ops.device)
-        self.inputs, self.frames = block.views(self._memory), self._memory[block.frames_start :]
+        memory = torch.empty(block.size, dtype=torch.uint8, device=backend.ops.device)
+        ahead_bytes = max_frames * AHEAD_BYTES if backend.gpu and slots > 1 else 0
+        self.slots = [Slot(block, memory, ahead_bytes) for _ in range(slots)]
+        self._is_launched = False
+        self.inputs, self.frames = block.views(memory), memory[block.frames_start :]
         self._output = torch.empty(network.buffers["noise"][0], pin_memory=bool(backend.gpu))
         self._host_output = self._output.numpy()
 
@@ -30,14 +35,22 @@ class Engine:
         self.load(self.slots[0])
 
     def load(self, slot: Slot) -> None:
-        slot.copy_to(self._memory)
+        self._is_launched = False
+        slot.upload()
+
+    def launch(self, variant: Variant) -> None:
+        """Starts the graph, if there is one, so that the next `run` only has to wait for it."""
+        if self.graphs:
+            self.graphs[variant].replay()
+            self._is_launched = True
 
     def run(self, variant: Variant) -> Floats:
         """The network's output for what was last uploaded."""
-        if self.graphs:
-            self.graphs[variant].replay()
-        else:
+        if not self.graphs:
             self.run_eagerly(variant)
+        elif not self._is_launched:
+            self.launch(variant)
+        self._is_launched = False
         if self.backend.gpu:
             self.backend.stream.synchronize()
         return self._host_output[0].copy()

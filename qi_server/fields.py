@@ -32,17 +32,19 @@ def read_seconds(key: str, milliseconds: Any) -> float:
 
 def read_numbers(key: str, value: Any, shape: tuple[int, ...]) -> Floats:
     # numpy would widen every number in a list to the length of a text among them.
-    if isinstance(value, list | tuple) and not _holds_numbers(value, len(shape)):
+    if isinstance(value, (list, tuple)) and not _holds_numbers(value, len(shape)):
         raise RequestError(f"{key}: got a list of something else, expected numbers of shape {list(shape)}")
     try:
-        array = np.atleast_1d(value)
+        array = np.asarray(value)
     except ValueError:
         raise RequestError(f"{key}: got a ragged list, expected numbers of shape {list(shape)}") from None
+    if not array.ndim:
+        array = array.reshape(1)
     if array.dtype.kind not in "fiu" or array.shape != shape:
         came = array if isinstance(value, list | tuple) else value
         raise RequestError(f"{key}: got {describe(came)}, expected numbers of shape {list(shape)}")
     array = array.astype(np.float64)
-    if not (np.abs(array) <= FLOAT32_MAX).all():
+    if np.count_nonzero(np.abs(array) <= FLOAT32_MAX) < array.size:
         raise RequestError(f"{key}: got NaN or infinity, expected finite numbers")
     return array
 

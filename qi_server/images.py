@@ -21,12 +21,13 @@ def read_image(key: str, value: Any) -> Image:
     image = value if isinstance(value, np.ndarray) or not hasattr(value, "__array__") else np.asarray(value)
     if not isinstance(image, np.ndarray) or image.ndim != 3 or 3 not in (image.shape[0], image.shape[2]):
         raise RequestError(f"{key}: got {describe(image)}, expected an RGB image as HWC, CHW, JPEG or PNG")
-    if image.dtype != np.uint8 and image.dtype.kind != "f":
+    is_float = image.dtype.kind == "f"
+    if not is_float and image.dtype.char != "B":
         raise RequestError(f"{key}: got {describe(image)}, expected uint8, or float in [0, 1]")
     if image.shape[0] == 3:
         image = image.transpose(1, 2, 0)
-    _check_size(key, image.shape[0], image.shape[1], 1 if image.dtype == np.uint8 else 4)
-    if image.dtype != np.uint8 and not 0 <= image.min() <= image.max() <= 1:
+    _check_size(key, image.shape[0], image.shape[1], 4 if is_float else 1)
+    if is_float and not 0 <= image.min() <= image.max() <= 1:
         raise RequestError(
             f"{key}: got floats from {image.min():g} to {image.max():g}, expected finite ones in [0, 1]"
         )
@@ -49,7 +50,7 @@ def _decode(key: str, data: bytes) -> Image:
 
 
 def _check_size(key: str, height: int, width: int, itemsize: int) -> None:
-    short, long = sorted((height, width))
+    short, long = (height, width) if height < width else (width, height)
     if long > MAX_SIDE or height * width * 3 * itemsize > MAX_FRAME_BYTES:
         raise RequestError(
             f"{key}: got {width}x{height}, and the limit is 3840x2160 as uint8, 1920x1080 as float",

@@ -1,7 +1,5 @@
 """Bounds on each joint's range, and on its step from one action to the next."""
 
-from collections import Counter
-
 import numpy as np
 
 from qi_models.errors import LoadError, RequestError
@@ -49,17 +47,17 @@ class Limits:
                 f"the model has {signature.state_dim} state values and {joints} actions"
             )
 
-    def apply(self, actions: Floats, state: Floats, motion: Motion) -> tuple[Floats, Counter[str]]:
+    def apply(self, actions: Floats, state: Floats, motion: Motion) -> tuple[Floats, dict[str, int]]:
         """Takes finite actions. Also returns how many values each kind of limit changed."""
         if not self.metadata:
-            return actions, Counter()
+            return actions, {}
         limits_steps = "action_step" in self.metadata
         if limits_steps and (prefix := motion.prefix):
             # These rows are played from the old chunk, so the step that counts is the one from the last.
             actions = np.concatenate([prefix.actions[: prefix.delay], actions[prefix.delay :]])
         ranged = actions.clip(self._min, self._max)
         stepped = self._limit_steps(ranged, self._start(ranged, state, motion)) if limits_steps else ranged
-        return stepped, Counter(range=int((ranged != actions).sum()), step=int((stepped != ranged).sum()))
+        return stepped, {"range": int((ranged != actions).sum()), "step": int((stepped != ranged).sum())}
 
     def _start(self, actions: Floats, state: Floats, motion: Motion) -> Floats:
         """What the first action steps from."""

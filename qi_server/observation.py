@@ -9,6 +9,7 @@ from qi_models.errors import RequestError
 from qi_models.interface import Floats, Image, Observation, Signature
 from qi_server.fields import describe, read_count, read_numbers
 from qi_server.images import read_image
+from qi_server.noise import Noise
 from qi_server.robots import find_layout
 from qi_server.wire import PROMPT_KEYS
 
@@ -19,7 +20,7 @@ MAX_KEY_CHARACTERS = 256
 class ObservationReader:
     def __init__(self, signature: Signature) -> None:
         self.signature, self.layout = signature, find_layout(signature)
-        self._noise = np.random.default_rng()
+        self.noise = Noise()
         self._camera_keys = {name for camera in self.layout.cameras for name in camera.names} | {
             *self.layout.spare_cameras
         }
@@ -39,56 +40,54 @@ class ObservationReader:
             names[0]: {"shape": [size], "dtype": "float32", "optional": False} for names, size in state
         }
 
-    def read(self, message: Any, noise: np.random.Generator | None = None) -> Observation:
-        if not isinstance(message, Mapping):
+    def read(self, message: Any, noise: Noise | None = None) -> Observation:
+        if not isinstance(message, (dict, Mapping)):
             raise RequestError(f"the observation: got {describe(message)}, expected a map", "malformed")
         fields = _flatten(message)
         parts = [read_numbers(*_require(fields, names), (size,)) for names, size in self.layout.state.items()]
         return Observation(
             self._images(fields),
-            np.concatenate(parts),
+            np.concatenate(parts) if len(parts) > 1 else parts[0],
             self._prompt(fields),
-            self._draw_noise(fields, noise or self._noise),
+            self._draw_noise(fields, noise or self.noise),
         )
 
     def _images(self, fields: dict[str, Any]) -> list[Image | None]:
         images: list[Image | None] = []
+        any_came = False
         for camera in self.layout.cameras:
-            if camera.presence == "required" or any(name in fields for name in camera.names):
+            if camera.presence == "required" or not fields.keys().isdisjoint(camera.names):
                 images.append(read_image(*_require(fields, camera.names)))
+                any_came = True
                 continue
             images.append(None)
             # A misspelt key must not pass for an absent camera.
-            strays = [
-                key
-                for key, value in fields.items()
-                if key not in self._camera_keys and _looks_like_image(value)
-            ]
-            if strays and camera.presence == "optional":
-                raise RequestError(
-                    f"{strays[0]:.80}: the model has no such camera, and {camera.names[0]} is absent"
-                )
-        if all(image is None for image in images):
+            for key, value in fields.items() if camera.presence == "optional" else ():
+                if key not in self._camera_keys and _looks_like_image(value):
+                    raise RequestError(
+                        f"{key:.80}: the model has no such camera, and {camera.names[0]} is absent"
+                    )
+        if not any_came:
             raise RequestError(
                 f"no camera came; expected {self.layout.cameras[0].names[0]} or another", "missing_input"
             )
         return images
 
     def _prompt(self, fields: dict[str, Any]) -> str:
-        if self.signature.default_prompt and not any(key in fields for key in PROMPT_KEYS):
+        if self.signature.default_prompt and fields.keys().isdisjoint(PROMPT_KEYS):
             return self.signature.default_prompt
         texts = {_text(key, fields[key]) for key in PROMPT_KEYS if key in fields}
         if len(texts) > 1:
             raise RequestError("prompt and task: both came, and they differ")
         return texts.pop() if texts else _require(fields, PROMPT_KEYS)[1]
 
-    def _draw_noise(self, fields: dict[str, Any], source: np.random.Generator) -> Floats:
+    def _draw_noise(self, fields: dict[str, Any], source: Noise) -> Floats:
         if "noise" in fields or "seed" in fields:
             key, value = _require(fields, ("noise", "seed"))
             if key == "noise":
                 return read_numbers(key, value, self.signature.noise_shape)
-            source = np.random.default_rng(read_count(key, value))
-        return source.standard_normal(self.signature.noise_shape, np.float32)
+            source = Noise(read_count(key, value))
+        return source.draw(self.signature.noise_shape)
 
 
 def _flatten(message: Mapping[Any, Any]) -> dict[str, Any]:
@@ -100,7 +99,7 @@ def _flatten(message: Mapping[Any, Any]) -> dict[str, Any]:
                 f"expected text of at most {MAX_KEY_CHARACTERS} characters",
                 "malformed",
             )
-        if isinstance(value, Mapping):
+        if not isinstance(value, (np.ndarray, str)) and isinstance(value, Mapping):
             if "__ndarray__" in value:
                 raise RequestError(f"{key}: got an array with str keys, expected bin keys", "malformed")
             entries = [(f"{key}/{inner}", item) for inner, item in value.items()]
@@ -116,6 +115,8 @@ def _flatten(message: Mapping[Any, Any]) -> dict[str, Any]:
 
 
 def _require(fields: dict[str, Any], names: tuple[str, ...]) -> tuple[str, Any]:
+    if len(names) == 1 and names[0] in fields:
+        return names[0], fields[names[0]]
     present = [name for name in names if name in fields]
     if not present:
         keys = ", ".join(f"{key:.80}" for key in list(fields)[:20]) or "nothing"
@@ -131,7 +132,7 @@ def _text(key: str, value: Any) -> str:
             # Not `item()`, which does not check that the characters exist.
             data = value.astype(value.dtype.newbyteorder("<")).tobytes()
             value = data.decode("utf-32-le" if value.dtype.kind == "U" else "utf-8").rstrip("\0")
-        if not isinstance(value, str | bytes):
+        if not isinstance(value, (str, bytes)):
             raise RequestError(f"{key}: got {describe(value)}, expected text")
         if len(value) > MAX_PROMPT_CHARACTERS:
             raise RequestError(

@@ -2,13 +2,12 @@
 
 import logging
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from functools import partial
 from importlib.metadata import version
 from os import PathLike
-from queue import LifoQueue
+from queue import SimpleQueue
 from time import perf_counter
 from typing import Any, TypeVar
 
@@ -25,6 +24,7 @@ from qi_server.checks.kernels import StartupCheck
 from qi_server.engine import Engine
 from qi_server.limits import Limits
 from qi_server.motion import MotionReader
+from qi_server.noise import Noise
 from qi_server.observation import ObservationReader
 from qi_server.progress import Report, show_progress
 from qi_server.ranges import StateWatch
@@ -56,7 +56,7 @@ class Policy:
         self.metadata = self._describe(self.model)
         self.recorder: Recorder | None = None
         self._watch: StateWatch | None = None
-        self._slots: LifoQueue[Slot] = LifoQueue()
+        self._slots: SimpleQueue[Slot] = SimpleQueue()
         self._lock = threading.Lock()
         self._thread = None if self.backend.gpu else ThreadPoolExecutor(1, "qi-cpu")
         self.backend.require_room(self.model.parameters)
@@ -82,52 +82,54 @@ class Policy:
         with self.prepare(observation) as request:
             return self.run(request).reply()
 
-    @contextmanager
-    def prepare(
-        self, message: Mapping[str, Any], noise: np.random.Generator | None = None
-    ) -> Iterator[Request]:
-        """All that can be done while another call runs. The request holds a slot until the block ends."""
-        slot = self._slots.get()
+    def prepare(self, message: Mapping[str, Any], noise: Noise | None = None) -> Request:
+        """All that can be done while another call runs. Use the request in a `with` block."""
+        slot, noise = self._slots.get(), noise or self.reader.noise
+        started = perf_counter()
         try:
             with np.errstate(all="ignore"):
-                started = perf_counter()
                 observation = self.reader.read(message, noise)
                 call = self.model.processor.encode(observation)
                 slot.write(call)
-                yield Request(message, observation, call.variant, slot, perf_counter() - started)
-        finally:
+        except BaseException:
             self._slots.put(slot)
+            raise
+        return Request(message, observation, call.variant, noise, slot, self._slots, perf_counter() - started)
 
     def run(self, request: Request, history: Mapping[str, Any] | None = None) -> Chunk:
         """`history` holds what the caller knows of the motion under way, as fields of an observation."""
         processor, observation = self.model.processor, request.observation
-        with self._lock:
+        with self._lock, np.errstate(all="ignore"):
             started = perf_counter()
             message = {**request.message, **history} if history else request.message
             motion = self.motions.read(message)
             if motion.prefix:
                 request.slot.write_arrays(processor.encode_prefix(motion.prefix, observation))
             launched = perf_counter()
-            output = self._compute(self._run_network, request)
+            output, far_state = self._compute(self._run_network, request)
             computed = perf_counter()
-        actions = processor.decode(output, observation)
+            actions = processor.decode(output, observation)
         # The raw output is checked too, because clipping a gripper would hide an infinity.
-        if not (np.isfinite(output).all() and np.isfinite(actions).all()):
+        if not (_is_finite(output) and _is_finite(actions)):
             if self.recorder:
                 self.recorder.add(message, observation.noise, None)
             hint = "; fp16 may have overflowed, so try bf16" if self.backend.precision == "fp16" else ""
             raise RequestError(f"actions: the model gave NaN or infinity{hint}", "invalid_output")
         actions, limited = self.limits.apply(actions, observation.state, motion)
-        far_state = bool(self._watch and self._watch.is_far(observation.state))
         if self.recorder:
             self.recorder.add(message, observation.noise, actions)
         seconds = (request.seconds + launched - started, computed - launched, perf_counter() - computed)
         return Chunk(actions, bool(motion.prefix), limited, far_state, launched, *seconds)
 
-    def _run_network(self, request: Request) -> Floats:
+    def _run_network(self, request: Request) -> tuple[Floats, bool]:
+        """The output, and whether the state is far from training's."""
         with self.backend.active():
             self.engine.load(request.slot)
-            return self.engine.run(request.variant)
+            self.engine.launch(request.variant)
+            # What needs no output is done while the GPU works.
+            request.noise.draw_ahead(self.reader.signature.noise_shape)
+            far_state = bool(self._watch and self._watch.is_far(request.observation.state))
+            return self.engine.run(request.variant), far_state
 
     def _compute(self, work: Callable[..., T], *arguments: Any) -> T:
         """On a CPU, torch is only ever called from one thread.
@@ -180,3 +182,7 @@ class Policy:
                 "qi_version": version("qi-server"),
             }
         )
+
+
+def _is_finite(values: Floats) -> bool:
+    return np.count_nonzero(np.isfinite(values)) == values.size

@@ -4,18 +4,18 @@ Two workers take jobs, so that one decodes and uploads while the other's call ru
 thread from start to end, so an idle server adds no hand-over.
 """
 
+import math
 import threading
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from time import perf_counter
 from typing import Any, Literal, NamedTuple
 
-import numpy as np
-
 from qi_models.errors import RequestError
 from qi_server.calls import Chunk, Request
 from qi_server.health import Health
 from qi_server.motion import Plan
+from qi_server.noise import Noise
 from qi_server.policy import SLOTS, Policy
 
 
@@ -39,7 +39,7 @@ Outcome = Chunk | Dropped | Refusal
 class Session:
     """What one episode of one connection keeps."""
 
-    noise: np.random.Generator = field(default_factory=np.random.default_rng)
+    noise: Noise = field(default_factory=Noise)
     plan: Plan | None = None
     ended: bool = False
 
@@ -50,7 +50,7 @@ class Job:
     observation: Mapping[str, Any]
     finish: Callable[[Outcome], object]
     """Called exactly once, from any thread. It must not block."""
-    deadline: float = np.inf
+    deadline: float = math.inf
     tick: int | None = None
     """With it, the chunk continues the session's last."""
 
@@ -126,9 +126,10 @@ class Scheduler:
     def _take(self) -> Attempt | None:
         with self._lock:
             while not self._stopping:
-                if session := next((s for s in self._waiting if s not in self._claimed), None):
-                    self._claimed.add(session)
-                    return Attempt(self._waiting.pop(session))
+                for session in self._waiting:
+                    if session not in self._claimed:
+                        self._claimed.add(session)
+                        return Attempt(self._waiting.pop(session))
                 self._arrival.wait()
         return None
 

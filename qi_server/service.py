@@ -54,12 +54,20 @@ class Service:
         )
         self.scheduler.submit(job)
 
-    async def ask(self, session: Session, observation: Mapping[str, Any]) -> Outcome:
+    def ask(
+        self, session: Session, observation: Any, first: Callable[[Outcome], object] | None = None
+    ) -> asyncio.Future[Outcome]:
+        """`first` gets the outcome one turn of the loop before whoever awaits it."""
         answer: asyncio.Future[Outcome] = self._loop.create_future()
-        self.submit(
-            session, observation, lambda outcome: None if answer.done() else answer.set_result(outcome)
-        )
-        return await answer
+
+        def finish(outcome: Outcome) -> None:
+            if not answer.done():
+                answer.set_result(outcome)
+            if first:
+                first(outcome)
+
+        self.submit(session, observation, finish)
+        return answer
 
     def count(self, chunk: Chunk, timing: Mapping[str, float], age: float = 0) -> None:
         """`timing` is `Chunk.timing`'s, once the chunk is sent. `age` is the observation's, on arrival."""

@@ -10,7 +10,6 @@ from torch import Tensor
 
 from qi_kernels import frames
 from qi_models.interface import Call, Network
-from qi_server.backend import Backend
 
 
 class Block:
@@ -33,40 +32,53 @@ class Block:
 class Slot:
     """One call's block in pinned memory. It may be written again once that call has run."""
 
-    def __init__(self, block: Block, backend: Backend, sends_ahead: bool) -> None:
-        self._host = torch.empty(block.size, dtype=torch.uint8, pin_memory=bool(backend.gpu))
+    def __init__(self, block: Block, memory: Tensor, ahead_bytes: int) -> None:
+        """`memory` is the block that the network reads. Frames of up to `ahead_bytes` can be sent ahead."""
+        self._memory = memory
+        self._host = torch.empty(block.size, dtype=torch.uint8, pin_memory=memory.is_cuda)
         self._start = self._end = block.frames_start
         # Through numpy: torch's CPU operations can wake its thread pool, which stalls for milliseconds.
         self._arrays = {name: view.numpy().reshape(-1) for name, view in block.views(self._host).items()}
         self._frames = self._host[self._start :].numpy()
-        self._stream, self._is_ahead = None, False
-        if backend.gpu and sends_ahead:
-            self._stream = torch.cuda.Stream()
-            self._ahead = torch.empty_like(self._host, device=backend.ops.device)
+        self._written: dict[str, NDArray[Any]] = {}
+        self._ahead, self._is_ahead = memory.new_empty(ahead_bytes), False
+        self._stream = torch.cuda.Stream() if ahead_bytes else None
+        self._copies: list[tuple[Tensor, Tensor]] = []
+        self._copies_are_for = (0, False)
 
     def write(self, call: Call) -> None:
         self.write_arrays(call.arrays)
         self._end, self._is_ahead = self._start + frames.write_frames(self._frames, call.frames), False
 
     def write_arrays(self, arrays: Mapping[str, NDArray[Any]]) -> None:
+        """A read-only array is taken for a constant, and not written twice in a row."""
         for name, array in arrays.items():
-            target = self._arrays[name]
-            target[: array.size] = array.reshape(-1)
-            if array.size < target.size:
+            if self._written.get(name) is array and not array.flags.writeable:
+                continue
+            target, self._written[name] = self._arrays[name], array
+            if array.size == target.size:
+                target[:] = array.ravel()
+            else:
+                target[: array.size] = array.ravel()
                 target[array.size :] = 0
 
     def send_ahead(self) -> None:
         """Moves the frames to the GPU, beside the call that runs there. The arrays may still change."""
-        if self._stream:
-            used = slice(self._start, self._end)
+        size = self._end - self._start
+        if self._stream and size <= len(self._ahead):
             with torch.cuda.stream(self._stream):
-                self._ahead[used].copy_(self._host[used], non_blocking=True)
+                self._ahead[:size].copy_(self._host[self._start : self._end], non_blocking=True)
             self._stream.synchronize()
             self._is_ahead = True
 
-    def copy_to(self, memory: Tensor) -> None:
+    def upload(self) -> None:
         """On the current stream."""
-        split = self._start if self._is_ahead else self._end
-        memory[:split].copy_(self._host[:split], non_blocking=True)
-        if self._is_ahead:
-            memory[split : self._end].copy_(self._ahead[split : self._end])
+        # Slicing a tensor takes as long as starting the copy, and the size seldom changes.
+        if self._copies_are_for != (self._end, self._is_ahead):
+            split = self._start if self._is_ahead else self._end
+            self._copies = [(self._memory[:split], self._host[:split])]
+            if self._is_ahead:
+                self._copies.append((self._memory[split : self._end], self._ahead[: self._end - split]))
+            self._copies_are_for = (self._end, self._is_ahead)
+        for target, source in self._copies:
+            target.copy_(source, non_blocking=True)

@@ -6,16 +6,16 @@ from functools import partial
 from time import perf_counter
 from typing import Any, NamedTuple
 
-import numpy as np
-from websockets.asyncio.server import ServerConnection, broadcast
+from websockets.asyncio.server import ServerConnection
 
 from qi_models.errors import RequestError
 from qi_server import wire
 from qi_server.fields import describe, read_count, read_seconds
+from qi_server.noise import Noise
 from qi_server.scheduler import Dropped, Outcome, Refusal, Session
+from qi_server.sending import send_now
 from qi_server.service import Service
 
-MAX_UNREAD_BYTES = 10**6
 FIELDS = {"observe": {"id", "observation", "deadline_ms", "age_ms", "tick"}, "reset": {"seed"}}
 TIMING_NAMES = {"gpu": "infer_ms"}
 
@@ -92,7 +92,7 @@ class Stream:
         self._service.scheduler.end(self._session)
         for id in list(self._unanswered):
             self._answer(id, Dropped("reset"))
-        self._session, self._prompt = Session(np.random.default_rng(seed)), {}
+        self._session, self._prompt = Session(Noise(seed)), {}
         self._send({"type": "reset"})
 
     def _answer(self, id: int, outcome: Outcome) -> None:
@@ -114,11 +114,4 @@ class Stream:
         self._send({"type": "error", "id": id, **refusal._asdict()})
 
     def _send(self, message: dict[str, Any]) -> None:
-        """Never waits. Were reading to pause for a slow reader, old observations would arrive as new."""
-        transport = self._connection.transport
-        if transport.is_closing():
-            return
-        broadcast([self._connection], wire.pack(message))
-        if transport.get_write_buffer_size() > MAX_UNREAD_BYTES:
-            self._metrics.errors["slow_reader"].inc()
-            transport.abort()
+        send_now(self._connection, wire.pack(message), self._metrics)

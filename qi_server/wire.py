@@ -16,7 +16,9 @@ MAX_ITEMS = 2**16
 """In all the lists and maps of a message. A byte on the wire can cost sixty in memory."""
 MAX_CONTAINER_ITEMS = 2**12
 MAX_DIMENSIONS = 8
-PLAIN_DTYPE = re.compile(r"[<>|=]?[biufSU][0-9]{1,7}")
+USUAL_DTYPES = {"|u1", "<f4", "<f8"}
+PLAIN_KINDS = "biufSU"
+PLAIN_DTYPE = re.compile(rf"[<>|=]?[{PLAIN_KINDS}][0-9]{{1,7}}")
 
 
 def keep_freed_memory() -> None:
@@ -61,7 +63,10 @@ def unpack(data: bytes | str) -> Any:
             raise RequestError(f"the message has over {MAX_ITEMS} items; send numbers as arrays", "too_large")
         if isinstance(container, dict):
             return _decode(container)
-        return next((item for item in container if isinstance(item, _Fault)), container)
+        for item in container:
+            if isinstance(item, _Fault):
+                return item
+        return container
 
     limits = {"max_array_len": MAX_CONTAINER_ITEMS, "max_map_len": MAX_CONTAINER_ITEMS, "max_ext_len": 0}
     try:
@@ -79,7 +84,7 @@ def unpack(data: bytes | str) -> Any:
 
 
 def _encode(value: Any) -> Any:
-    if isinstance(value, np.ndarray | np.generic) and PLAIN_DTYPE.fullmatch(value.dtype.str):
+    if isinstance(value, (np.ndarray, np.generic)) and value.dtype.kind in PLAIN_KINDS:
         if isinstance(value, np.generic):
             return {b"__npgeneric__": True, b"data": value.item(), b"dtype": value.dtype.str}
         return {
@@ -100,7 +105,7 @@ def _decode(fields: dict[Any, Any]) -> Any:
     dtype, data, shape = fields.get(b"dtype"), fields.get(b"data"), fields.get(b"shape")
     if not isinstance(dtype, str):
         return _Fault("got an array whose dtype is not a string")
-    if not PLAIN_DTYPE.fullmatch(dtype):
+    if dtype not in USUAL_DTYPES and not PLAIN_DTYPE.fullmatch(dtype):
         return _Fault(f"got dtype {dtype[:40]!r}, expected numbers or text; object arrays are refused")
     if b"__ndarray__" not in fields:
         # Python's own types hold every such value exactly, and a cast could change one that does not fit.

@@ -60,7 +60,7 @@ class Euler:
     @property
     def buffers(self) -> dict[str, tuple[tuple[int, ...], torch.dtype]]:
         return {"noise": ((1, *self.shape), torch.float32)} | {
-            name: (array.shape, torch.from_numpy(array).dtype) for name, array in self.unguided.items()
+            name: (array.shape, torch.tensor(array).dtype) for name, array in self.unguided.items()
         }
 
     @cached_property
@@ -74,6 +74,8 @@ class Euler:
         }
         if self.clamps:
             arrays["moments"] = np.arange(self.steps, dtype=np.int32).repeat(self.shape[0]).reshape(rows)
+        for array in arrays.values():
+            array.flags.writeable = False
         return arrays
 
     def continuing(self, prefix: Prefix) -> Arrays:

@@ -7,6 +7,8 @@ import socket
 from collections import deque
 from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
+from select import select
+from time import perf_counter
 from typing import Any
 
 from websockets.client import ClientProtocol
@@ -17,9 +19,18 @@ from websockets.uri import parse_uri
 from qi_server import wire
 from qi_server.client.common import CaFile, Refused, headers, tls_context
 
+POLL_SECONDS, NAP_SECONDS = 0.25, 1e-4
+FD_SETSIZE = 1024
+"""`select` takes no higher descriptor, and `poll` no timeout under a millisecond."""
+
 
 class Connection:
-    def __init__(self, stream: socket.socket, protocol: ClientProtocol) -> None:
+    def __init__(self, stream: socket.socket, protocol: ClientProtocol, poll: bool) -> None:
+        self._poll_seconds = (
+            min(POLL_SECONDS, stream.gettimeout() or POLL_SECONDS)
+            if poll and stream.fileno() < FD_SETSIZE
+            else 0
+        )
         self._stream, self._protocol, self._packer = stream, protocol, wire.Packer()
         self._frames: deque[Frame] = deque()
         self.metadata = self._exchange()
@@ -48,7 +59,7 @@ class Connection:
             # After a timeout or Ctrl-C, the late reply must not pass for the next observation's.
             self._stream.close()
             raise
-        reply = b"".join(frame.data for frame in frames)
+        reply = b"".join([frame.data for frame in frames])
         if frames[0].opcode is Opcode.TEXT:
             raise Refused(reply.decode())
         return wire.unpack(reply)
@@ -57,6 +68,7 @@ class Connection:
         self._flush()
         while not self._frames:
             self._require_open()
+            self._poll()
             if data := self._stream.recv(2**16):
                 self._protocol.receive_data(data)
             else:
@@ -68,6 +80,12 @@ class Connection:
             )
             self._flush()
         return self._frames.popleft()
+
+    def _poll(self) -> None:
+        """Short naps keep the core out of deep sleep, from which it would wake late and with cold caches."""
+        end = perf_counter() + self._poll_seconds
+        while perf_counter() < end and not select([self._stream], (), (), NAP_SECONDS)[0]:
+            pass
 
     def _flush(self) -> None:
         for data in self._protocol.data_to_send():
@@ -84,9 +102,13 @@ class Connection:
 
 @contextmanager
 def connect(
-    url: str, api_key: str | None = None, timeout: float | None = None, ca_file: CaFile = None
+    url: str,
+    api_key: str | None = None,
+    timeout: float | None = None,
+    ca_file: CaFile = None,
+    poll: bool = True,
 ) -> Iterator[Connection]:
-    """`timeout` is the longest silence to wait out, in seconds."""
+    """`timeout` is the longest silence to wait out, in seconds. `poll` trades CPU time for latency."""
     uri, tls = parse_uri(url), tls_context(url, ca_file)
     protocol = ClientProtocol(uri)
     request = protocol.connect()
@@ -96,5 +118,5 @@ def connect(
     with socket.create_connection((uri.host, uri.port), timeout) as plain:
         plain.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
         stream = tls.wrap_socket(plain, server_hostname=uri.host) if tls else plain
-        with closing(Connection(stream, protocol)) as connection:
+        with closing(Connection(stream, protocol, poll)) as connection:
             yield connection

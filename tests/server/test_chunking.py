@@ -20,7 +20,7 @@ from qi_server import Policy
 from qi_server.engine import Engine
 from qi_server.samples import sample_observation
 from qi_server.verify import plain_engine, relative_error
-from tests.server.live import load, observe, scrape, serve, stock_client
+from tests.server.live import TOP, load, observe, scrape, serve, stock_client
 from tests.server.test_observation import nearly_right
 from tests.server.test_wire import messages
 
@@ -161,8 +161,11 @@ def test_frames_sent_ahead_give_the_same_actions():
     served = Policy.load("random:pi05-tiny", device="cuda", tuning_seconds=0)
     observations = [observe(seed) | {"committed_actions": TAIL, "inference_delay": seed} for seed in range(4)]
     expected = [served.infer(observation)["actions"] for observation in observations]
+    too_large = observe() | {TOP: np.tile(observe()[TOP], (45, 60, 1))}
+    observations.append(too_large)
+    expected.append(served.infer(too_large)["actions"])
     allocations = torch.cuda.memory_stats()["allocation.all.allocated"]
-    for first in range(3):
+    for first in range(4):
         with served.prepare(observations[first]) as running, served.prepare(observations[first + 1]) as ahead:
             ahead.slot.send_ahead()
             np.testing.assert_array_equal(served.run(running).actions, expected[first])
@@ -173,6 +176,6 @@ def test_frames_sent_ahead_give_the_same_actions():
             with stock_client(url) as client:
                 return [client.infer(observation)["actions"] for _ in range(50)]
 
-        for replies, actions in zip(robots.map(drive, observations), expected, strict=True):
+        for replies, actions in zip(robots.map(drive, observations[:4]), expected[:4], strict=True):
             np.testing.assert_array_equal(replies, [actions] * 50)
     assert torch.cuda.memory_stats()["allocation.all.allocated"] == allocations

@@ -10,6 +10,7 @@ from hypothesis.extra import numpy as npst
 from qi_models.errors import LoadError, RequestError
 from qi_models.interface import Camera, Signature
 from qi_models.robot import read_robot
+from qi_server.noise import Noise
 from qi_server.observation import ObservationReader
 from tests.server.test_wire import messages
 
@@ -121,3 +122,11 @@ def test_refused(fields, reason):
 def test_preset_that_does_not_fit_the_model(state, reason):
     with pytest.raises(LoadError, match=reason):
         ObservationReader(Signature(CAMERAS, ("state",), state, 7, (3, 7), read_robot("libero")))
+
+
+def test_drawing_noise_ahead_does_not_change_its_sequence():
+    plain, early = Noise(3), Noise(3)
+    for times in (1, 0, 2):
+        for _ in range(times):
+            early.draw_ahead((3, 2))
+        np.testing.assert_array_equal(early.draw((3, 2)), plain.draw((3, 2)))

@@ -12,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from websockets.exceptions import ConnectionClosed
 
-from qi_server import streaming
+from qi_server import sending, streaming
 from qi_server.scheduler import Job, Session
 from qi_server.staging import Slot
 from tests.server.live import TOP, Gate, load, observe, raw_stream, scrape, serve, stock_client, until
@@ -257,7 +257,7 @@ def test_any_field_is_read_or_refused(url, key, value):
 
 
 def test_a_client_that_does_not_read_is_cut_off(monkeypatch):
-    monkeypatch.setattr(streaming, "MAX_UNREAD_BYTES", 1000)
+    monkeypatch.setattr(sending, "MAX_UNREAD_BYTES", 1000)
     with serve() as url, socket.socket() as plain:
         plain.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1024)
         plain.connect(("127.0.0.1", int(url.rpartition(":")[2])))

@@ -1,5 +1,6 @@
 """From an observation to the network's inputs, and from its output to actions in the robot's units."""
 
+from bisect import bisect_left
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import product
@@ -94,30 +95,34 @@ class PiProcessor:
             "noise": observation.noise,
             **self.sampler.unguided,
         }
-        bucket = next(size for size in self.token_buckets if size >= len(ids))
+        bucket = self.token_buckets[bisect_left(self.token_buckets, len(ids))]
         return Call(Variant(len(frames), bucket), arrays, frames)
 
     def encode_prefix(self, prefix: Prefix, observation: Observation) -> Arrays:
         """Undoes `decode` under the new state, which re-anchors relative actions."""
-        actions = self.joints.from_robot(prefix.actions) - self._anchor(observation.state)
+        actions = self.joints.from_robot(prefix.actions)
+        if self.relative:
+            actions = actions - self._anchor(observation.state)
         return self.sampler.continuing(prefix._replace(actions=self.action_normalizer.normalize(actions)))
 
     def decode(self, output: Floats, observation: Observation) -> Floats:
         actions = self.action_normalizer.restore(output[:, : self.signature.action_dim])
-        return self.joints.to_robot(actions + self._anchor(observation.state))
+        if self.relative:
+            actions = actions + self._anchor(observation.state)
+        return self.joints.to_robot(actions.astype(np.float64, copy=False))
 
     def _anchor(self, state: Floats) -> Floats:
         """What each action is an offset from."""
-        anchor = np.zeros(self.signature.action_dim)
-        if relative := list(self.relative):
-            anchor[relative] = self.joints.to_model(state)[relative]
-        return anchor
+        pose, anchor = self.joints.to_model(state).tolist(), [0.0] * self.signature.action_dim
+        for joint in self.relative:
+            anchor[joint] = pose[joint]
+        return np.array(anchor)
 
     def _normalize(self, state: Floats) -> Floats:
         return self.state_normalizer.normalize(self.joints.to_model(state))
 
     def _frame(self, image: Image) -> Frame:
-        if image.dtype != np.uint8:
+        if image.dtype.kind == "f":
             image = (
                 (255 * image).astype(np.uint8)
                 if self.canvas.quantized
