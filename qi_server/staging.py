@@ -39,7 +39,7 @@ class Slot:
         self._start = self._end = block.frames_start
         # Through numpy: torch's CPU operations can wake its thread pool, which stalls for milliseconds.
         self._arrays = {name: view.numpy().reshape(-1) for name, view in block.views(self._host).items()}
-        self._frames = self._host[self._start :].numpy()
+        self._frames = frames.FrameWriter(self._host[self._start :].numpy())
         self._written: dict[str, NDArray[Any]] = {}
         self._ahead, self._is_ahead = memory.new_empty(ahead_bytes), False
         self._stream = torch.cuda.Stream() if ahead_bytes else None
@@ -48,7 +48,7 @@ class Slot:
 
     def write(self, call: Call) -> None:
         self.write_arrays(call.arrays)
-        self._end, self._is_ahead = self._start + frames.write_frames(self._frames, call.frames), False
+        self._end, self._is_ahead = self._start + self._frames.write(call.frames), False
 
     def write_arrays(self, arrays: Mapping[str, NDArray[Any]]) -> None:
         """A read-only array is taken for a constant, and not written twice in a row."""
