@@ -103,10 +103,6 @@ class FrameWriter:
         return start // like.itemsize, np.ndarray(like.shape, like.dtype, self._buffer, start)
 
 
-def write_frames(buffer: NDArray[np.uint8], frames: Sequence[Frame]) -> int:
-    return FrameWriter(buffer).write(frames)
-
-
 def resize(buffer: Tensor, index: int, canvas: Canvas) -> Tensor:
     """The torch reference: one frame of the buffer as [side, side, 3]."""
     fields = len(Placement._fields)
