@@ -53,10 +53,7 @@ def _attention(site: Site, gpu: Gpu, hopper: bool) -> list[Tactic]:
             return [portable(rows, 64, 1), portable(16, 32, 1), portable(rows, 32, 2, splits=4)]
         part = next_power_of_2(site.rows)
         found = [streaming(64, 1, part), streaming(128, 1, part)]
-        if gpu.sms < LARGE_GPU_SMS:
-            return found
-        joined = [replace(found[1], splits=8, clustered=True)] * (site.depth <= 8 * 128 and site.width >= 128)
-        return found if site.rows <= 16 else [*found[::-1], *joined]
+        return found if site.rows <= 16 and gpu.sms >= LARGE_GPU_SMS else found[::-1]
     if site.width <= 128:
         found = [portable(128, 64, 4, warps=8), portable(128, 64, 3), portable(64, 64, 2)]
         return [streaming(256, 1), *found] if hopper and site.depth <= 256 else found
@@ -98,13 +95,13 @@ def _hopper_few_rows(site: Site, gpu: Gpu) -> list[Tactic]:
     if 2 * cdiv(site.width, 64) * splits <= gpu.sms and site.kind != "residual":
         rows = max(16, rows // 2)  # SMs are to spare, and each then reads half the inputs.
     depth = 128 if rows == 64 else 256
-    base = Tactic(
-        "resident", rows, 64, depth, splits, stages=5, early=site.kind != "rotary" or site.rows <= 16
-    )
-    paces = (2, 3) if site.kind == "gated" and rows == 16 else (6, 4)
-    found = [replace(base, flight=flight) for flight in paces]
-    joined = [replace(found[0], clustered=True)] * (splits in (2, 4, 8))
-    return [*found, *joined, replace(found[0], early=not base.early), streaming[-1]]
+    base = Tactic("resident", rows, 64, depth, splits, stages=5, flight=4)
+    if site.kind == "gated" and rows == 16:
+        base = replace(base, flight=2)
+    elif site.kind == "rotary" and site.rows > 16:
+        base = replace(base, flight=6, early=False)
+    paces = (replace(base, flight=flight) for flight in (3, 4, 6))
+    return [base, *paces, replace(base, early=not base.early), streaming[-1]]
 
 
 def _hopper_many_rows(site: Site, gpu: Gpu) -> list[Tactic]:

@@ -47,9 +47,3 @@ class Tactic:
     """Pieces of the weights that are on their way at any time."""
     early: bool = True
     """The next kernel may start at once, and not only when this one's inputs are ready."""
-    clustered: bool = False
-    """The splits form a cluster, and join their results themselves."""
-
-    @property
-    def cluster(self) -> int:
-        return self.splits if self.clustered else 1

@@ -106,12 +106,12 @@ class TunedOps(Ops):
             starts is self._pass_starts,
         )
         span = tactic.columns * (cdiv(keys, tactic.columns * tactic.splits) if tactic.stages > 1 else 1)
-        splits = 1 if tactic.clustered else cdiv(keys, span)
+        splits = cdiv(keys, span)
 
         partials = self._empty(batch, tokens, count, splits, dim)
         log_totals = self._floats(batch, tokens, count, splits) if splits > 1 else None
         grid = (cdiv(tokens * shared, tactic.rows), splits, batch * key_heads)
-        rest = (starts, log_totals, tokens, offset, lead, span, heads, replace(tactic, splits=tactic.cluster))
+        rest = (starts, log_totals, tokens, offset, lead, span, heads, replace(tactic, splits=0))
         if tactic.kernel == "portable":
             arguments = (q, k, v, partials, k.stride(0), *rest, self.gpu.dependent_launch)
             self._launch(
@@ -161,7 +161,7 @@ class TunedOps(Ops):
         tactic = self._choose(Site(kind, counts.rows, width, depth))
         if tactic.kernel == "cublas":
             return self._join(inputs @ weight.matrix.T, 1, buffers, counts, product)
-        if tactic.splits == tactic.cluster:
+        if tactic.splits == 1:
             return self._matmul(inputs, weight.matrix, buffers, counts, product, tactic)
         partials = Buffers(self._empty(tactic.splits, counts.rows, width))
         self._matmul(inputs, weight.matrix, partials, counts, Product("partial", width, depth), tactic)
@@ -173,7 +173,7 @@ class TunedOps(Ops):
         grid = (
             cdiv(counts.rows, tactic.rows + tactic.tail),
             cdiv(product.width, tactic.columns),
-            tactic.splits // tactic.cluster,
+            tactic.splits,
         )
         buffers = self._with_squares(buffers, grid[1], counts)
         if tactic.kernel == "portable":
@@ -203,18 +203,12 @@ class TunedOps(Ops):
         self.visited[site] = None
         return self.tactics.get(site) or self.candidates(site)[0]
 
-    def _launch(
-        self, kernel: Any, grid: tuple[int, ...], *arguments: Any, cluster: int = 1, **options: Any
-    ) -> None:
+    def _launch(self, kernel: Any, grid: tuple[int, ...], *arguments: Any, **options: Any) -> None:
         options.setdefault("launch_pdl", self.gpu.dependent_launch)
-        if self.compiled is not None:
+        if self.compiled is None:
+            kernel[grid](*arguments, **options)
+        else:
             self.compiled.append(kernel.warmup(*arguments, grid=grid, **options))
-            return
-        if cluster > 1:
-            # Triton's own `num_ctas` would spread each tile over the cluster, so only its launcher is told.
-            compiled = kernel.warmup(*arguments, grid=grid, **options)
-            compiled.packed_metadata = (compiled.metadata.num_warps, cluster, compiled.metadata.shared)
-        kernel[grid](*arguments, **options)
 
     def _empty(self, *shape: int) -> Tensor:
         return torch.empty(shape, device=self.device, dtype=self.dtype)

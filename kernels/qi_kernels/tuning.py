@@ -80,17 +80,24 @@ class Tuner:
                 ops.tactics[site] = cached or ops.candidates(site)[0]
                 if not cached and len(ops.candidates(site)) > 1:
                     unsettled.append(site)
+        if time.monotonic() < self.deadline:
+            self._compile(unsettled, run)
         for site in unsettled:
             if time.monotonic() < self.deadline:
                 self._search(site, run)
 
+    def _compile(self, sites: list[Site], run: Run) -> None:
+        """All sites' candidates in one batch, which keeps the cores busy."""
+        ops = self.ops
+        with compiling(ops):
+            for site in sites:
+                for tactic in reversed(ops.candidates(site)):
+                    ops.tactics[site] = tactic
+                    run()
+
     def _search(self, site: Site, run: Run) -> None:
         ops, expected = self.ops, run().float().clone()
         times: dict[Tactic, float] = {}
-        with compiling(ops):
-            for tactic in ops.candidates(site):
-                ops.tactics[site] = tactic
-                run()
         for tactic in ops.candidates(site):
             ops.tactics[site] = tactic
             try:

@@ -11,7 +11,7 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
 from qi_kernels.gpu.attention import LEAST_TOTAL, NO_PEAK, softmax_step
 from qi_kernels.gpu.dependent import await_inputs, release_next
-from qi_kernels.gpu.hopper import cluster, tiles
+from qi_kernels.gpu.hopper import tiles
 from qi_kernels.gpu.hopper.tiles import LINE
 
 
@@ -45,36 +45,6 @@ def _softmax(scores, first_key, limits, peak, total, H: gl.constexpr):
     return softmax_step(scores, at.to(gl.uint32) < limits.to(gl.uint32), peak, total, H)
 
 
-@gluon.jit
-def _per_row(vector, tile):
-    return gl.convert_layout(vector, gl.SliceLayout(1, tile.type.layout))[:, None]
-
-
-@gluon.jit
-def _join(mixed, log_total, inbox, split, SPLITS: gl.constexpr):
-    """Each block of the cluster gets a slice of the dimensions, from all splits of the keys."""
-    packets = tiles.cut(mixed, 16)
-    EACH: gl.constexpr = len(packets) // SPLITS
-    LOGS: gl.constexpr = 4 * len(packets)
-    for rank in gl.static_range(SPLITS):
-        cluster.send(log_total, inbox, LOGS + 2 * split, rank)
-        for at in gl.static_range(EACH):
-            cluster.send(packets[rank * EACH + at], inbox, 4 * (split * EACH + at), rank)
-
-    cluster.await_all(inbox)
-    logs, peak = (), log_total
-    for source in gl.static_range(SPLITS):
-        logs += (cluster.read(log_total, inbox, LOGS + 2 * source),)
-        peak = gl.maximum(peak, logs[source])
-    sums, total = tiles.accumulator(mixed.shape[0], 16 * EACH), gl.zeros_like(peak)
-    for source in gl.static_range(SPLITS):
-        weight, parts = gl.exp2(logs[source] - peak), ()
-        for at in gl.static_range(EACH):
-            parts += (cluster.read(packets[0], inbox, 4 * (source * EACH + at)),)
-        sums, total = sums + _per_row(weight, sums) * tiles.glue(parts), total + weight
-    return sums * _per_row(1 / total, sums)
-
-
 @gluon.jit(do_not_specialize=["tokens", "offset", "lead", "span"])
 def attention(q, k, v, out, starts, log_totals, tokens, offset, lead, span, H: gl.constexpr, T: gl.constexpr):
     release_next(True)
@@ -82,9 +52,8 @@ def attention(q, k, v, out, starts, log_totals, tokens, offset, lead, span, H: g
     DIM: gl.constexpr = q.block_shape[3]
     ROWS: gl.constexpr = T.rows
     STAGES: gl.constexpr = T.stages
-    row_tile, split = tiles.place(gl.program_id(1), T)
-    request, key_head = gl.program_id(2) // KEY_HEADS, gl.program_id(2) % KEY_HEADS
-    first_token = row_tile * (T.rows // H.shared)
+    split, request, key_head = gl.program_id(1), gl.program_id(2) // KEY_HEADS, gl.program_id(2) % KEY_HEADS
+    first_token = gl.program_id(0) * (T.rows // H.shared)
     length, settled = offset, 0
     if starts is not None:
         length += gl.load(starts + request)
@@ -94,8 +63,6 @@ def attention(q, k, v, out, starts, log_totals, tokens, offset, lead, span, H: g
     queries, queries_full = tiles.ring(q, 1, T.rows, DIM), tiles.barriers(1)
     keys, keys_full = tiles.ring(k, T.stages, T.columns, DIM), tiles.barriers(T.stages)
     values, values_full = tiles.ring(v, T.stages, T.columns, DIM), tiles.barriers(T.stages)
-    if T.clustered:
-        inbox = cluster.open_inbox(DIM // 4 + 2 * T.splits)
     hopper.fence_async_shared()
     PARTS: gl.constexpr = T.columns // k.block_shape[1]
     ready = min(max(settled - top, 0) // k.block_shape[1], PARTS) if H.settled else 0
@@ -114,6 +81,7 @@ def attention(q, k, v, out, starts, log_totals, tokens, offset, lead, span, H: g
 
     blank, mixed = tiles.accumulator(T.rows, T.columns), tiles.accumulator(T.rows, DIM)
     ROW: gl.constexpr = gl.SliceLayout(1, blank.type.layout)
+    MIXED_ROW: gl.constexpr = gl.SliceLayout(1, mixed.type.layout)
     WEIGHTS: gl.constexpr = gl.DotOperandLayout(0, mixed.type.layout, 2)
     row = gl.arange(0, T.rows, ROW)
     token = first_token + row // H.shared
@@ -141,27 +109,20 @@ def attention(q, k, v, out, starts, log_totals, tokens, offset, lead, span, H: g
                 _begin(k, refill, keys.index(slot), keys_full.index(slot), PARTS)
             weights, decay, peak, total = _softmax(scores, top - block * T.columns, limits, peak, total, H)
             weights = gl.convert_layout(weights.to(v.dtype), WEIGHTS)
-            mixed *= _per_row(decay, mixed)
+            mixed *= gl.convert_layout(decay, MIXED_ROW)[:, None]
             mbarrier.wait(values_full.index(slot), block // T.stages % 2)
             mixed = hopper.warpgroup_mma(weights, values.index(slot), mixed, is_async=True)
             mixed, scores, weights = hopper.warpgroup_mma_wait(0, (mixed, next_scores, weights))
             gl.thread_barrier()
             if block + T.stages < blocks:
                 _begin(v, refill, values.index(slot), values_full.index(slot), PARTS)
-        mixed *= _per_row(1 / total, mixed)
+        mixed *= gl.convert_layout(1 / total, MIXED_ROW)[:, None]
 
-    if T.clustered:
-        own = _join(mixed.to(v.dtype), peak + gl.log2(total), inbox, split, T.splits)
-        rows, dims = tiles.index(own, T.rows, 0), split * own.shape[1] + tiles.index(own, own.shape[1], 1)
-        own_token = first_token + rows // H.shared
-        heads = (request * tokens + own_token) * H.count + key_head * H.shared + rows % H.shared
-        gl.store(out + heads * H.dim + dims, own, (own_token < tokens) & (dims < H.dim))
-    else:
-        tiles.store(out, (request, first_token, key_head * H.shared, split, 0), mixed, queries.index(0))
-        if log_totals is not None:
-            slots = (request * tokens + token) * H.count + key_head * H.shared + row % H.shared
-            gl.store(log_totals + slots * gl.num_programs(1) + split, peak + gl.log2(total), token < tokens)
-        tma.store_wait(0)
+    tiles.store(out, (request, first_token, key_head * H.shared, split, 0), mixed, queries.index(0))
+    if log_totals is not None:
+        slots = (request * tokens + token) * H.count + key_head * H.shared + row % H.shared
+        gl.store(log_totals + slots * gl.num_programs(1) + split, peak + gl.log2(total), token < tokens)
+    tma.store_wait(0)
     queries_full._keep_alive()
     keys_full._keep_alive()
     values_full._keep_alive()

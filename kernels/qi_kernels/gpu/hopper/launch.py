@@ -26,7 +26,7 @@ def matmul(
     inputs = _describe(x, tactic.rows, tactic.depth)
     if tactic.kernel == "resident":
         weights = _describe(w, tactic.columns, LINE.value)
-        launch(resident.matmul, grid, inputs, weights, *rest, num_warps=tactic.warps, cluster=tactic.cluster)
+        launch(resident.matmul, grid, inputs, weights, *rest, num_warps=tactic.warps)
         return
 
     tail, columns = tactic.tail or tactic.rows, tactic.columns // (2 if product.kind == "gated" else 1)
@@ -50,19 +50,8 @@ def attend(
     shared, dim = q.shape[2] // k.shape[2], max(LINE.value, next_power_of_2(q.shape[3]))
     tokens = tactic.rows // shared
     keys, values = (_describe(tensor, 1, tactic.depth or tactic.columns, 1, LINE.value) for tensor in (k, v))
-    queries = _describe(q, 1, tokens, shared, dim)
-    outs = out if tactic.clustered else _describe(out, 1, tokens, shared, 1, dim)
-    launch(
-        attention.attention,
-        grid,
-        queries,
-        keys,
-        values,
-        outs,
-        *rest,
-        num_warps=tactic.warps,
-        cluster=tactic.cluster,
-    )
+    queries, outs = _describe(q, 1, tokens, shared, dim), _describe(out, 1, tokens, shared, 1, dim)
+    launch(attention.attention, grid, queries, keys, values, outs, *rest, num_warps=tactic.warps)
 
 
 def _describe(tensor: Tensor, *block: int) -> Any:

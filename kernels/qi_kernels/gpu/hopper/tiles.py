@@ -18,16 +18,6 @@ def steps(P, T):
 
 
 @gluon.jit
-def place(split, T: gl.constexpr):
-    """A block's tile of rows, and its split. A cluster lies along the grid's first axis."""
-    if T.clustered:
-        tile, split = gl.program_id(0) // T.splits, gl.program_id(0) % T.splits
-    else:
-        tile = gl.program_id(0)
-    return tile, split
-
-
-@gluon.jit
 def ring(source, SLOTS: gl.constexpr, ROWS: gl.constexpr, COLUMNS: gl.constexpr):
     return gl.allocate_shared_memory(source.dtype, [SLOTS, ROWS, COLUMNS], gl.NVMMASharedLayout(128, 16))
 
@@ -84,19 +74,6 @@ def cut(product, ROWS: gl.constexpr):
         )
         pieces = cut(low, ROWS) + cut(high, ROWS)
     return pieces
-
-
-@gluon.jit
-def glue(pieces):
-    """The inverse of `cut`."""
-    if len(pieces) == 1:
-        product = pieces[0]
-    else:
-        low, high = glue(pieces[: len(pieces) // 2]), glue(pieces[len(pieces) // 2 :])
-        whole = accumulator(low.shape[0], 2 * low.shape[1])
-        joined = gl.reshape(gl.permute(gl.join(low, high), (0, 2, 1)), whole.shape)
-        product = gl.convert_layout(joined, whole.type.layout, assert_trivial=True)
-    return product
 
 
 @gluon.jit
