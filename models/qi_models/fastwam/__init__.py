@@ -1,0 +1,79 @@
+"""FastWAM, a world-action model on Wan2.2."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from qi_kernels.ops import Ops
+from qi_models.errors import LoadError
+from qi_models.fastwam import lerobot, random, upstream
+from qi_models.fastwam.network import FastWamNetwork
+from qi_models.fastwam.parts import Parts
+from qi_models.fastwam.processor import FastWamProcessor
+from qi_models.fastwam.shared import Model, Options
+from qi_models.fastwam.tensors import ACTION, VAE, Sizes
+from qi_models.interface import Network
+from qi_models.weights import Loader, RandomTensors, Rows, Tensors
+
+
+def open_checkpoint(path: Path, options: Options) -> Model:
+    if options.base_model:
+        raise LoadError("--base-model is for a PEFT adapter, which Qi does not read for FastWAM")
+    if path.is_file():
+        return _model(*upstream.read(path, options), options, "FastWAM's own .pt")
+    return _model(*lerobot.read(path, options), options, "LeRobot")
+
+
+def open_random(family: str, tiny: bool, options: Options) -> Model:
+    return _model(*random.read(tiny, options), options, "random weights")
+
+
+class _WithVae:
+    def __init__(self, own: Tensors, vae: Tensors) -> None:
+        self._own, self._vae, self.files = own, vae, [*own.files, *vae.files]
+        self.shapes = own.shapes | {f"{VAE}.{name}": shape for name, shape in vae.shapes.items()}
+
+    def read(self, name: str, device: torch.device, dtype: torch.dtype, rows: Rows = None) -> Tensor:
+        source = self._own if name in self._own.shapes else self._vae
+        return source.read(name.removeprefix(f"{VAE}."), device, dtype, rows)
+
+
+def _model(
+    tensors: Tensors, sizes: Sizes, parts: Parts, processor: FastWamProcessor, options: Options, format: str
+) -> Model:
+    if options.optional_cameras:
+        raise LoadError("--optional-camera: FastWAM sees one picture of all its cameras, so it needs each")
+    state, actions, sampler = processor.state_normalizer, processor.action_normalizer, processor.sampler
+    if (len(state.origin), len(actions.origin)) != (sizes.state_dim, sizes.action_dim):
+        raise LoadError(
+            f"the statistics are for {len(state.origin)} state values and {len(actions.origin)} actions; "
+            f"the tensors have {sizes.state_dim} and {sizes.action_dim}"
+        )
+    switches = processor.signature.switches
+    ranges = tuple((-1.0, 1.0) if index in switches else ends for index, ends in enumerate(actions.usual))
+    processor = replace(
+        processor,
+        signature=replace(processor.signature, state_range=state.usual, action_range=ranges),
+        sampler=replace(sampler, steps=options.steps or sampler.steps, shift=options.shift or sampler.shift),
+        tasks=options.tasks,
+    )
+    whole = _WithVae(tensors, parts.vae_tensors)
+
+    def build(ops: Ops, resident: bool = True, on_read: Callable[[int, int], None] | None = None) -> Network:
+        load = Loader(whole, ops, resident, on_read, (ACTION,))
+        return FastWamNetwork(load, sizes, parts.vae, processor.workload())
+
+    return Model(
+        "fastwam",
+        processor,
+        build,
+        sizes.resident_parameters(bool(processor.future)) + parts.vae.resident_parameters(),
+        processor.sampler.steps,
+        isinstance(tensors, RandomTensors),
+        format,
+        whole.files,
+        learn_prompts=processor.learn_prompts,
+    )
