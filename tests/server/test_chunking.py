@@ -19,7 +19,7 @@ from qi_models.sampler import Prefix
 from qi_server import Policy
 from qi_server.engine import Engine
 from qi_server.samples import sample_observation
-from qi_server.verify import plain_engine, relative_error
+from qi_server.verify import plain_engine, relative_error, run_calls
 from tests.server.live import TOP, load, observe, scrape, serve, stock_client
 from tests.server.test_observation import nearly_right
 from tests.server.test_wire import messages
@@ -31,6 +31,16 @@ def continued(policy, observation, tail=TAIL, delay=3, **fields):
     return policy.infer(observation | {"committed_actions": tail, "inference_delay": delay} | fields)[
         "actions"
     ]
+
+
+def continued_on(engine, policy, observation, tail=TAIL, delay=3):
+    """What `continued` gives on another engine, for a policy without limits."""
+    message = observation | {"committed_actions": tail, "inference_delay": delay}
+    processor, checked = policy.model.processor, policy.reader.read(message)
+    call, prefix = processor.encode(checked), policy.motions.read(message).prefix
+    if prefix:
+        call = call._replace(arrays=call.arrays | processor.encode_prefix(prefix, checked))
+    return processor.decode(run_calls(engine, [call])[0], checked)
 
 
 def trained_for_clamping(**settings):
@@ -83,13 +93,15 @@ def test_clamped_rows_come_back_as_they_were_sent(preset):
 
 
 def test_the_tuned_kernels_clamp_as_plain_torch_does():
+    """In Triton's interpreter where there is no GPU."""
     policy = trained_for_clamping(steps=2, precision="fp32", tuning_seconds=0)
-    if not policy.backend.gpu:  # They then run in Triton's interpreter.
+    if policy.backend.gpu:
+        tuned, plain = policy.engine, plain_engine(policy, torch.float32)
+        expected = continued_on(plain, policy, observe())
+    else:
         ops = TunedOps(torch.device("cpu"), torch.float32, Gpu("Orin", 87, 16, 163 * 1024))
-        policy.engine = Engine(policy.model.build(ops), policy.backend, 2)
-    tuned = continued(policy, observe())
-    policy.engine = plain_engine(policy, torch.float32)
-    np.testing.assert_allclose(tuned, continued(policy, observe()), atol=1e-4)
+        tuned, expected = Engine(policy.model.build(ops), policy.backend, 2), continued(policy, observe())
+    np.testing.assert_allclose(continued_on(tuned, policy, observe()), expected, atol=1e-4)
 
 
 def test_a_delay_longer_than_the_horizon_is_reported():
@@ -150,8 +162,8 @@ def test_one_graph_serves_every_delay_and_tail(model):
     assert served.engine.graphs == graphs
     assert torch.cuda.memory_stats()["allocation.all.allocated"] == allocations
 
-    served.engine = plain_engine(served, torch.float32)
-    expected = np.array([continued(served, observe(), *case) for case in cases])
+    plain = plain_engine(served, torch.float32)
+    expected = np.array([continued_on(plain, served, observe(), *case) for case in cases])
     assert relative_error(replies, expected) < 0.05
     assert relative_error(replies[0], expected[3]) > 0.3
 
