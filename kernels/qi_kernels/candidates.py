@@ -28,7 +28,9 @@ def candidates(site: Site, gpu: Gpu, itemsize: int) -> list[Tactic]:
         return [Tactic("portable", 16, 16, splits=4, stages=2) if site.kind == "attention" else CUBLAS]
     hopper = gpu.capability == 90 and not gpu.portable and triton.__version__.startswith(GLUON_RELEASE)
     if site.kind == "attention":
-        found = _attention(site, gpu, hopper and site.width >= 64 and site.width % 8 == 0)
+        # A tile of 64 rows must hold whole tokens.
+        fits = site.width >= 64 and site.width % 8 == 0 and 64 % site.shared == 0
+        found = _attention(site, gpu, hopper and fits)
         return [tactic for tactic in found if _attention_bytes(site, tactic) <= gpu.shared_bytes]
     # The copy engine needs rows of whole 16 bytes, and its pipeline a few steps.
     if hopper and site.depth % 8 == 0 and site.width % 16 == 0 and site.depth >= 512:

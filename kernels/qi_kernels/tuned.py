@@ -93,18 +93,8 @@ class TunedOps(Ops):
         scale = math.log2(math.e) / math.sqrt(dim)
         starts, offset = seen or (None, keys)
         masked = seen is not None or keys % tactic.columns != 0
-        heads = attention.Heads(
-            count,
-            shared,
-            dim,
-            block,
-            tail,
-            q.stride(1),
-            k.stride(1),
-            scale,
-            masked,
-            starts is self._pass_starts,
-        )
+        strides, settled = (q.stride(1), k.stride(1)), starts is self._pass_starts
+        heads = attention.Heads(count, shared, dim, block, tail, *strides, scale, masked, settled)
         span = tactic.columns * (cdiv(keys, tactic.columns * tactic.splits) if tactic.stages > 1 else 1)
         splits = cdiv(keys, span)
 
@@ -119,21 +109,7 @@ class TunedOps(Ops):
             )
         else:
             _hopper().attend(self._launch, grid, tactic, q, k, v, partials, *rest)
-        if splits == 1:
-            return partials.flatten(2)
-        out, rows = self._empty(batch, tokens, count * dim), batch * tokens * count
-        block = 1 if rows < 256 else 2 if rows < 1024 else 8
-        sizes = (heads, splits, block, self.gpu.dependent_launch)
-        self._launch(
-            attention.join_splits,
-            (cdiv(rows, block),),
-            partials,
-            log_totals,
-            out,
-            rows,
-            *sizes,
-        )
-        return out
+        return partials.flatten(2) if log_totals is None else self._join_splits(partials, log_totals, heads)
 
     def flow_step(
         self, x: Tensor, velocity: Tensor, target: Tensor, pull: Tensor, stride: Tensor
@@ -192,6 +168,14 @@ class TunedOps(Ops):
         sizes = (product, splits, rows, columns, self.gpu.dependent_launch)
         self._launch(matmul.join, grid, partials, buffers, *counts, *sizes, num_warps=warps)
         return buffers
+
+    def _join_splits(self, partials: Tensor, log_totals: Tensor, heads: attention.Heads) -> Tensor:
+        batch, tokens, count, splits, dim = partials.shape
+        out, rows = self._empty(batch, tokens, count * dim), batch * tokens * count
+        block = 1 if rows < 256 else 2 if rows < 1024 else 8
+        sizes = (heads, splits, block, self.gpu.dependent_launch)
+        self._launch(attention.join_splits, (cdiv(rows, block),), partials, log_totals, out, rows, *sizes)
+        return out
 
     def _with_squares(self, buffers: Buffers, parts: int, counts: Counts) -> Buffers:
         if buffers.out_values is None:

@@ -90,9 +90,8 @@ def attention(q, k, v, out, starts, log_totals, tokens, offset, lead, span, H: g
     mbarrier.wait(queries_full.index(0), 0)
     mbarrier.wait(keys_full.index(0), 0)
     scores = hopper.warpgroup_mma(queries.index(0), keys.index(0).permute((1, 0)), blank, use_acc=False)
-    if (
-        T.stages == 1
-    ):  # A split is one block, so the weights can be normalised, which are fewer than the sums.
+    if T.stages == 1:
+        # A split is one block, so the weights can be normalised, which are fewer than the sums.
         weights, _, peak, total = _softmax(scores, top, limits, peak, total, H)
         weights = gl.convert_layout((weights * (1 / total)[:, None]).to(v.dtype), WEIGHTS)
         mbarrier.wait(values_full.index(0), 0)
