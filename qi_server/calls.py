@@ -1,6 +1,7 @@
 """A call to a policy, before and after its network has run."""
 
 from collections.abc import Mapping
+from concurrent.futures import Future
 from dataclasses import dataclass
 from queue import SimpleQueue
 from time import perf_counter
@@ -9,6 +10,13 @@ from typing import Any, NamedTuple
 from qi_models.interface import Floats, Observation, Variant
 from qi_server.noise import Noise
 from qi_server.staging import Slot
+
+
+class Learning(Exception):
+    """The prompt is new. Prepare the call again once `future` is done; if that fails, so has the call."""
+
+    def __init__(self, future: Future[None]) -> None:
+        self.future = future
 
 
 @dataclass(slots=True)

@@ -16,14 +16,17 @@ from qi_server.options import (
     BaseModel,
     Config,
     Device,
+    DitCache,
     Kernels,
     LeRobotVersion,
     Model,
     Precision,
     Preset,
+    Shift,
     Statistics,
     Steps,
     Tokenizer,
+    Variant,
     command,
 )
 
@@ -56,6 +59,12 @@ def serve(
     lerobot_version: LeRobotVersion = None,
     statistics: Statistics = None,
     base_model: BaseModel = None,
+    variant: Variant = None,
+    shift: Shift = None,
+    dit_cache: DitCache = None,
+    predict_frames: Annotated[
+        bool | None, Option("--predict-frames", help="Load what a world model needs to send future frames.")
+    ] = None,
     kernels: Kernels = None,
     self_check: Annotated[
         bool | None,
@@ -86,16 +95,23 @@ def models(as_json: AsJson = False) -> None:
 
     rows = [{"name": f.name, "summary": f.summary, "shapes": list(f.shapes)} for f in FAMILIES.values()]
     lines = (
-        f"{f.name:6} {f.summary}\n       shapes for qi bench: {', '.join(f.shapes)}"
+        f"{f.name:7} {f.summary}\n        shapes for qi bench: {', '.join(f.shapes)}"
         for f in FAMILIES.values()
     )
     print(json.dumps(rows) if as_json else "\n".join(lines))
 
 
 @app.command()
-def demo() -> None:
+def demo(
+    gif: Annotated[
+        Path | None, Option(help="Serve a world model, and write its predicted frames here.")
+    ] = None,
+) -> None:
     """Serve a small model, drive it with a client, and print what happened."""
-    from qi_server.demo import run_demo
+    from qi_server.demo import run_demo, run_frames_demo
 
     with command():
-        run_demo()
+        if gif:
+            run_frames_demo(gif)
+        else:
+            run_demo()

@@ -1,17 +1,23 @@
 """`qi demo`: serve a small model, drive it over the socket, and say what happened."""
 
+import asyncio
+import io
 import statistics
+from pathlib import Path
 from time import perf_counter
 
 import numpy as np
+import PIL.Image
 
-from qi_server.client import Refused, connect
+from qi_models.errors import LoadError
+from qi_server.client import Refused, connect, open_stream
 from qi_server.policy import Policy
 from qi_server.samples import sample_observation
 from qi_server.server import serving
 from qi_server.settings import ServerSettings
 
 MODEL = "random:pi05-tiny"
+WORLD_MODEL = "random:fastwam-tiny"
 CALLS = 20
 
 
@@ -42,3 +48,21 @@ def run_demo() -> None:
         except Refused as refusal:
             print(f"\nWithout a camera, the server answers with a reason and no actions:\n  {refusal}")
     print("\nTo serve a real checkpoint: qi serve FOLDER")
+
+
+def run_frames_demo(gif: Path) -> None:
+    async def ask(url: str) -> list[bytes]:
+        async with open_stream(url) as stream:
+            await stream.observe(0, sample_observation(stream.metadata["inputs"], 0), frames=True)
+            print(f"First came a chunk of {len((await stream.receive())['actions'])} actions.")
+            return (await stream.receive())["frames"]
+
+    print(f"The demo serves {WORLD_MODEL}. Its weights are random, so its frames are noise.")
+    policy = Policy.load(WORLD_MODEL, tuning_seconds=0, predict_frames=True)
+    with serving(policy, ServerSettings(port=0)) as url:
+        first, *rest = (PIL.Image.open(io.BytesIO(jpeg)) for jpeg in asyncio.run(ask(url)))
+    try:
+        first.save(gif, "GIF", save_all=True, append_images=rest, duration=200, loop=0)
+    except OSError as error:
+        raise LoadError(f"--gif {gif}: {error.strerror}") from error
+    print(f"Then came {1 + len(rest)} frames, which are now in {gif}")

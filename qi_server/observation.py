@@ -87,6 +87,8 @@ class ObservationReader:
             if key == "noise":
                 return read_numbers(key, value, self.signature.noise_shape)
             source = Noise(read_count(key, value))
+        elif self.signature.fixed_noise is not None:
+            return self.signature.fixed_noise
         return source.draw(self.signature.noise_shape)
 
 

@@ -11,10 +11,11 @@ from typer import Argument, Option
 from qi_models.errors import LoadError
 from qi_server.logs import start_logging
 
-Model = Annotated[str, Argument(help="A folder, a hub id, gs://..., or random:FAMILY.")]
+Model = Annotated[str, Argument(help="A folder, a .pt file, a hub id, gs://..., or random:FAMILY.")]
 Config = Annotated[Path | None, Option(help="A TOML file of settings.")]
 Preset = Annotated[
-    str | None, Option(help="A robot (libero, droid, aloha, unitree_g1, FILE.toml) or an openpi config.")
+    str | None,
+    Option(help="A robot (libero, droid, aloha, robotwin, unitree_g1, FILE.toml) or an openpi config."),
 ]
 Tokenizer = Annotated[
     Path | None, Option(help="A SentencePiece model, a tokenizer.json, or a folder with one.")
@@ -29,10 +30,17 @@ Steps = Annotated[
 LeRobotVersion = Annotated[
     str | None, Option(help="0.4 or 0.5: which trained a checkpoint whose files do not tell.")
 ]
-Statistics = Annotated[str | None, Option(help="Which set of statistics, where a checkpoint has several.")]
+Statistics = Annotated[
+    str | None, Option(help="Which set of statistics, where a checkpoint has several; for a .pt, their file.")
+]
 BaseModel = Annotated[
     str | None,
     Option(help="The base of a PEFT adapter, where it is not at the place that the adapter names."),
+]
+Variant = Annotated[str | None, Option(help="base, joint or idm: which a FastWAM .pt was trained as.")]
+Shift = Annotated[float | None, Option(help="The shift of FastWAM's step schedule, which a .pt needs.")]
+DitCache = Annotated[
+    bool | None, Option("--dit-cache", help="Reuse 4 of 10 denoising steps. It changes the actions.")
 ]
 Kernels = Annotated[str | None, Option(help="auto (the default), or portable for those that Orin runs.")]
 AsJson = Annotated[bool, Option("--json", help="Print JSON.")]

@@ -3,25 +3,27 @@
 import logging
 import threading
 from collections.abc import Callable, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from functools import partial
 from importlib.metadata import version
 from os import PathLike
 from queue import SimpleQueue
-from time import perf_counter
+from time import perf_counter, sleep
 from typing import Any, TypeVar
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from qi_models.errors import LoadError, RequestError
 from qi_models.files import first_line, validate
-from qi_models.interface import Floats, Model, Options
+from qi_models.interface import WARM_UP_PROMPT, Floats, Model, Options
 from qi_models.registry import open_model
 from qi_server.backend import Backend
-from qi_server.calls import Chunk, Request
+from qi_server.calls import Chunk, Learning, Request
 from qi_server.checks.kernels import StartupCheck
 from qi_server.engine import Engine
+from qi_server.frames import FramePredictor
 from qi_server.limits import Limits
 from qi_server.motion import MotionReader
 from qi_server.noise import Noise
@@ -40,6 +42,8 @@ T = TypeVar("T")
 OLDEST_TORCH = (2, 10)
 SLOTS = 2
 """One call runs while the next is prepared."""
+IDLE_SECONDS = 0.0005
+NO_FRAMES = "frames: they need a world model, loaded with predict_frames"
 
 
 class Policy:
@@ -53,8 +57,9 @@ class Policy:
         self.reader = ObservationReader(self.model.processor.signature)
         self.motions = MotionReader(self.model, settings)
         self.limits = Limits(settings, self.model.processor.signature, self.reader.layout)
-        self.metadata = self._describe(self.model)
+        self.metadata = self._describe(self.model, settings)
         self.recorder: Recorder | None = None
+        self.frames: FramePredictor | None = None
         self._watch: StateWatch | None = None
         self._slots: SimpleQueue[Slot] = SimpleQueue()
         self._lock = threading.Lock()
@@ -79,16 +84,46 @@ class Policy:
 
     def infer(self, observation: Mapping[str, Any]) -> dict[str, Any]:
         """Returns `actions` and `policy_timing`, or raises `RequestError`. Threads take turns."""
-        with self.prepare(observation) as request:
-            return self.run(request).reply()
+        while True:
+            try:
+                with self.prepare(observation) as request:
+                    return self.run(request).reply()
+            except Learning as learning:
+                learning.future.result()
+
+    def predict_frames(
+        self, observation: Mapping[str, Any], is_wanted: Callable[[], bool] = lambda: True
+    ) -> NDArray[np.uint8] | None:
+        """The present frame and those that the model expects, as [frames, height, width, 3].
+
+        It only works while no call does, and gives None as soon as the frames are not wanted.
+        """
+        if not self.frames:
+            raise RequestError(NO_FRAMES)
+        with np.errstate(all="ignore"):
+            call = self.model.processor.encode(self.reader.read(observation))
+        with self.frames.predicting(call) as slices:
+            for work in slices:
+                while (wanted := is_wanted()) and self._slots.qsize() < SLOTS:
+                    sleep(IDLE_SECONDS)
+                if not wanted:
+                    return None
+                with self._lock:
+                    self._compute(work)
+            return self.frames.result()
 
     def prepare(self, message: Mapping[str, Any], noise: Noise | None = None) -> Request:
-        """All that can be done while another call runs. Use the request in a `with` block."""
+        """All that can be done while another call runs. Use the request in a `with` block.
+
+        It raises `Learning` rather than hold a slot while a new prompt is encoded.
+        """
         slot, noise = self._slots.get(), noise or self.reader.noise
         started = perf_counter()
         try:
             with np.errstate(all="ignore"):
                 observation = self.reader.read(message, noise)
+                if (learn := self.model.learn_prompts) and (future := learn([observation.prompt])):
+                    raise Learning(future)
                 call = self.model.processor.encode(observation)
                 slot.write(call)
         except BaseException:
@@ -115,7 +150,7 @@ class Policy:
                 self.recorder.add(message, observation.noise, None)
             hint = "; fp16 may have overflowed, so try bf16" if self.backend.precision == "fp16" else ""
             raise RequestError(f"actions: the model gave NaN or infinity{hint}", "invalid_output")
-        actions, limited = self.limits.apply(actions, observation.state, motion)
+        actions, limited = self.limits.apply(processor.signature.switched(actions), observation.state, motion)
         if self.recorder:
             self.recorder.add(message, observation.noise, actions)
         seconds = (request.seconds + launched - started, computed - launched, perf_counter() - computed)
@@ -140,6 +175,7 @@ class Policy:
         return self._thread.submit(work, *arguments).result() if self._thread else work(*arguments)
 
     def _start(self, settings: PolicySettings, report: Report) -> None:
+        self._learn([*settings.tasks, WARM_UP_PROMPT], report)
         check = None
         if settings.self_check and not is_plain(self.backend):
             report("Preparing the self-check", 0, 1)
@@ -149,12 +185,16 @@ class Policy:
         self.engine = Engine(network, self.backend, len(self.model.processor.signature.cameras), SLOTS)
         for slot in self.engine.slots:
             self._slots.put(slot)
-        sample = sample_observation(self.metadata["inputs"], seed=0, prompt="wait")
+        sample = sample_observation(self.metadata["inputs"], seed=0, prompt=WARM_UP_PROMPT)
         self.sample = sample | {"last_action": self.limits.allowed_action}
         if self.backend.gpu:
             samples = self.model.processor.samples(self.reader.read(sample))
             self.engine.tune(samples, settings.cache_dir, settings.tuning_seconds, report)
             self.engine.capture(samples, report)
+        if settings.predict_frames:
+            report("Preparing to predict frames", 0, 1)
+            call = self.model.processor.encode(self.reader.read(sample))
+            self.frames = self._compute(FramePredictor, network, self.backend, call)
         report("Warming up", 0, 1)
         if check:
             self._compute(check.run, self.engine)
@@ -162,11 +202,21 @@ class Policy:
             second.slot.send_ahead()
             self.warm_up_seconds = max(self.run(request).gpu for request in (first, second))
 
-    def _describe(self, model: Model) -> dict[str, Any]:
+    def _learn(self, prompts: list[str], report: Report) -> None:
+        try:
+            while self.model.learn_prompts and (future := self.model.learn_prompts(prompts)):
+                while not wait([future], timeout=1).done:
+                    report("Encoding prompts", 0, 1)
+                future.result()
+        except RequestError as error:
+            raise LoadError(f"the tasks cannot be encoded: {error}") from error
+
+    def _describe(self, model: Model, settings: PolicySettings) -> dict[str, Any]:
         signature = model.processor.signature
         return (
             self.reader.layout.metadata
             | self.limits.metadata
+            | dict(model.metadata)
             | {
                 "inputs": self.reader.inputs(),
                 "horizon": signature.noise_shape[0],
@@ -177,6 +227,8 @@ class Policy:
                 "family": model.family,
                 "precision": self.backend.precision,
                 "steps": model.steps,
+                "reused_steps": list(model.reused_steps),
+                "predicts_frames": settings.predict_frames,
                 "device": self.backend.gpu.name if self.backend.gpu else "cpu",
                 "random_weights": model.random,
                 "qi_version": version("qi-server"),

@@ -7,12 +7,13 @@ thread from start to end, so an idle server adds no hand-over.
 import math
 import threading
 from collections.abc import Callable, Mapping
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 from time import perf_counter
 from typing import Any, Literal, NamedTuple
 
 from qi_models.errors import RequestError
-from qi_server.calls import Chunk, Request
+from qi_server.calls import Chunk, Learning, Request
 from qi_server.health import Health
 from qi_server.motion import Plan
 from qi_server.noise import Noise
@@ -70,6 +71,8 @@ class Scheduler:
         self._arrival, self._change = threading.Condition(self._lock), threading.Condition(self._lock)
         self._waiting: dict[Session, Job] = {}
         """In the order of their turns. A newer job takes the older one's place."""
+        self._parked: dict[Session, tuple[Job, Future[None]]] = {}
+        """Jobs whose prompt is being encoded. They hold no worker and no turn."""
         self._claimed: set[Session] = set()
         """Those with an attempt that has not started."""
         self._line: list[Attempt] = []
@@ -88,6 +91,8 @@ class Scheduler:
                 return
             if older := self._waiting.get(job.session):
                 older.finish(Dropped("superseded"))
+            elif job.session in self._parked:
+                self._parked.pop(job.session)[0].finish(Dropped("superseded"))
             self._waiting[job.session] = job
             (self._change if job.session in self._claimed else self._arrival).notify()
 
@@ -97,6 +102,8 @@ class Scheduler:
             session.ended = True
             if job := self._waiting.pop(session, None):
                 job.finish(Dropped("reset"))
+            if session in self._parked:
+                self._parked.pop(session)[0].finish(Dropped("reset"))
             self._change.notify()
 
     def stop(self) -> None:
@@ -105,6 +112,8 @@ class Scheduler:
             self._stopping = True
             while self._waiting:
                 self._waiting.popitem()[1].finish(Dropped("stopping"))
+            while self._parked:
+                self._parked.popitem()[1][0].finish(Dropped("stopping"))
             self._arrival.notify_all()
             self._change.notify()
         for worker in self._workers:
@@ -115,13 +124,38 @@ class Scheduler:
             outcome = self._try(attempt)
             self._health.rests()
             with self._lock:
-                attempt.job.finish(outcome)  # Before the next may run, so that chunks leave in order.
+                if isinstance(outcome, Future):
+                    self._park(attempt, outcome)
+                else:
+                    attempt.job.finish(outcome)  # Before the next may run, so that chunks leave in order.
                 if not attempt.started:
                     self._claimed.remove(attempt.job.session)
                 if attempt in self._line:
                     self._line.remove(attempt)
                     self._change.notify()
+            if isinstance(outcome, Future):
+                outcome.add_done_callback(self._resume)
             del attempt  # Or an idle worker would hold on to its frames.
+
+    def _park(self, attempt: Attempt, future: Future[None]) -> None:
+        job = attempt.job
+        if job.session in self._waiting:
+            job.finish(Dropped("superseded"))
+        elif dropped := self._reason_to_drop(attempt):
+            job.finish(dropped)
+        else:
+            self._parked[job.session] = job, future
+
+    def _resume(self, future: Future[None]) -> None:
+        error = future.exception()
+        with self._lock:
+            for session in [session for session, (_, its) in self._parked.items() if its is future]:
+                job = self._parked.pop(session)[0]
+                if isinstance(error, RequestError):
+                    job.finish(Refusal.of(error))
+                else:
+                    self._waiting[session] = job
+                    self._arrival.notify()
 
     def _take(self) -> Attempt | None:
         with self._lock:
@@ -133,7 +167,7 @@ class Scheduler:
                 self._arrival.wait()
         return None
 
-    def _try(self, attempt: Attempt) -> Outcome:
+    def _try(self, attempt: Attempt) -> Outcome | Future[None]:
         try:
             while not (dropped := self._reason_to_drop(attempt)):
                 self._health.advances()
@@ -142,6 +176,8 @@ class Scheduler:
                     if attempt.started:
                         return self._run(attempt, request)
             return dropped
+        except Learning as learning:
+            return learning.future
         except RequestError as error:
             self._health.refused(error)
             return Refusal.of(error)

@@ -57,6 +57,7 @@ async def _serve(
     started.set_result(None)
     await asyncio.wrap_future(stop)
     await asyncio.to_thread(service.scheduler.stop)
+    await asyncio.to_thread(service.frames.stop)
     server.close()
     with suppress(asyncio.TimeoutError):
         await asyncio.wait_for(server.wait_closed(), CLOSE_SECONDS)

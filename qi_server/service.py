@@ -10,6 +10,7 @@ import torch
 
 from qi_server import realtime
 from qi_server.calls import Chunk
+from qi_server.frame_service import FrameService
 from qi_server.health import Health
 from qi_server.metrics import Metrics
 from qi_server.policy import Policy
@@ -37,6 +38,7 @@ class Service:
         if recorder := policy.recorder:
             self.metrics.unrecorded.set_function(lambda: recorder.lost)
         self.scheduler = Scheduler(policy, self.health)
+        self.frames = FrameService(policy)
         self._loop, self._last_job = asyncio.get_running_loop(), 0.0
 
     def is_ready(self) -> bool:

@@ -49,6 +49,11 @@ class PolicySettings(BaseModel):
     lerobot_version: Literal["0.4", "0.5"] | None = None
     statistics: str | None = None
     base_model: str | None = None
+    dit_cache: bool | list[int] = False
+    tasks: Annotated[list[str], Field(max_length=256)] = []
+    variant: Literal["base", "joint", "idm"] | None = None
+    shift: Annotated[float, Field(ge=0.01, le=100)] | None = None
+    predict_frames: bool = False
     self_check: bool = True
     kernels: Literal["auto", "portable"] = "auto"
     sms: PositiveInt | None = None

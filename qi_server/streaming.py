@@ -12,11 +12,12 @@ from qi_models.errors import RequestError
 from qi_server import wire
 from qi_server.fields import describe, read_count, read_seconds
 from qi_server.noise import Noise
+from qi_server.policy import NO_FRAMES
 from qi_server.scheduler import Dropped, Outcome, Refusal, Session
 from qi_server.sending import send_now
 from qi_server.service import Service
 
-FIELDS = {"observe": {"id", "observation", "deadline_ms", "age_ms", "tick"}, "reset": {"seed"}}
+FIELDS = {"observe": {"id", "observation", "deadline_ms", "age_ms", "tick", "frames"}, "reset": {"seed"}}
 TIMING_NAMES = {"gpu": "infer_ms"}
 
 
@@ -24,6 +25,8 @@ class Arrival(NamedTuple):
     received: float
     decoded: float
     age: float
+    for_frames: Mapping[str, Any] | None
+    """The observation, if its frames are wanted."""
 
 
 class Stream:
@@ -85,8 +88,13 @@ class Stream:
             ]:
                 raise RequestError(f"tick and {given[0]}: both came, expected one")
         age = read_seconds("age_ms", fields.get("age_ms", 0))
-        self._unanswered[id] = Arrival(received, perf_counter(), age)
-        self._service.submit(self._session, observation | self._prompt, partial(self._answer, id), **options)
+        if not isinstance(frames := fields.get("frames", False), bool):
+            raise RequestError(f"frames: got {describe(frames)}, expected true or false")
+        if frames and not self._service.policy.frames:
+            raise RequestError(NO_FRAMES)
+        observation = observation | self._prompt
+        self._unanswered[id] = Arrival(received, perf_counter(), age, observation if frames else None)
+        self._service.submit(self._session, observation, partial(self._answer, id), **options)
 
     def _reset(self, seed: int | None) -> None:
         self._service.scheduler.end(self._session)
@@ -105,9 +113,16 @@ class Stream:
             timing = {TIMING_NAMES.get(stage, f"{stage}_ms"): 1e3 * took for stage, took in seconds.items()}
             self._send({"type": "chunk", "id": id, "actions": outcome.actions, "timing": timing})
             self._service.count(outcome, seconds, arrival.age)
+            if arrival.for_frames:
+                self._service.frames.predict(
+                    self._session, arrival.for_frames, partial(self._send_frames, id)
+                )
         elif outcome.reason != "stopping":
             self._metrics.dropped[outcome.reason].inc()
             self._send({"type": "dropped", "id": id, "reason": outcome.reason})
+
+    def _send_frames(self, id: int, fields: dict[str, Any]) -> None:
+        self._send({"type": "frames", "id": id, **fields})
 
     def _refuse(self, id: int | None, refusal: Refusal) -> None:
         self._metrics.errors[refusal.cause].inc()

@@ -9,11 +9,18 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from safetensors.torch import save_file
 
 COMMITTED = Path(__file__).parents[1] / "tests/models/fastwam/recordings"
 PARTS, SHAPES = "parts", "shapes.json"
-PICKLE = "model.pt"
+PICKLE, VIDEO = "model.pt", "video.npy"
+"""The video is that of a recording's last case."""
+
+
+def thin_out(video: NDArray[np.uint8]) -> NDArray[np.uint8]:
+    """An odd stride meets every place in a patch."""
+    return video[:, :: video.shape[1] // 32 | 1, :: video.shape[2] // 32 | 1]
 
 
 def draw_weight(name: str, shape: Sequence[int]) -> torch.Tensor:

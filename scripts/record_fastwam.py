@@ -12,9 +12,10 @@ from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
+import numpy as np
 import torch
 from diffusers import AutoencoderKLWan
-from fastwam_recordings import PARTS, redraw, write_shapes
+from fastwam_recordings import PARTS, VIDEO, redraw, thin_out, write_shapes
 from lerobot.configs.types import FeatureType, NormalizationMode, PolicyFeature
 from lerobot.policies.factory import make_pre_post_processors
 from lerobot.policies.fastwam import configuration_fastwam, modeling_fastwam
@@ -53,6 +54,7 @@ SETUPS: dict[str, dict[str, Any]] = {
         "proprio_dim": 5,
         "action_horizon": 16,
         "n_action_steps": 4,
+        "num_video_frames": 17,
         "num_inference_steps": 7,
         "sigma_shift": 2.5,
         "inference_seed": 7,
@@ -73,7 +75,7 @@ def save_parts(folder: Path) -> None:
     tokenizer = T5Tokenizer([(piece, -1.0) for piece in dict.fromkeys(pieces)], extra_ids=0)
     tokenizer.save_pretrained(parts / "tokenizer")
     statistics = {"latents_mean": random.uniform(-0.5, 0.5, 48), "latents_std": random.uniform(0.2, 0.6, 48)}
-    vae = AutoencoderKLWan(8, 8, **WAN_VAE, **{name: x.round(3).tolist() for name, x in statistics.items()})
+    vae = AutoencoderKLWan(8, 12, **WAN_VAE, **{name: x.round(3).tolist() for name, x in statistics.items()})
     sizes = {"d_model": TEXT_WIDTH, "d_ff": 48, "d_kv": 8, "num_heads": 3, "num_layers": 2}
     text_encoder = UMT5EncoderModel(UMT5Config(vocab_size=len(tokenizer), **sizes))
     for name, model in (("vae", vae), ("text_encoder", text_encoder)):
@@ -133,6 +135,9 @@ def record(folder: Path, parts: Path, setup: dict[str, Any]) -> None:
         actions = after(policy.predict_action_chunk(batch))[0]
         ids, mask = policy.model.tokenizer(config.prompt_template.format(task=task), return_mask=True)
         cases.append(Case(name, {}, outline | {"task": task}, ids[mask.bool()].tolist(), actions.numpy()))
+    arguments = modeling_fastwam._batch_to_infer_kwargs(batch, config)
+    video = policy.model.infer_joint(**arguments, num_video_frames=config.model_video_frames)["video"]
+    np.save(folder / VIDEO, thin_out(np.stack(video)))
     write_shapes(folder, {WEIGHTS: load_file(checkpoint / WEIGHTS)})
     (checkpoint / WEIGHTS).unlink()
     write_recording(folder, f"LeRobot {version('lerobot')}", cases)

@@ -14,6 +14,7 @@ from torch import Tensor
 from qi_kernels.frames import Canvas, resize
 
 NORM_EPSILON = 1e-6
+PIXEL_EPSILON = 1e-20
 Activation = Literal["none", "gelu", "silu"]
 
 
@@ -136,6 +137,71 @@ class Ops:
             k, v = (torch.where(mask[:, 0, -1, :, None, None], t, 0) for t in (k, v))
         q, k, v = (t.transpose(1, 2) for t in (q, k, v))
         return F.scaled_dot_product_attention(q, k, v, mask, enable_gqa=True).transpose(1, 2).flatten(2)
+
+    def add_linear_centered(
+        self, residual: Tensor | None, x: Tensor, weight: Weight, scale: Vector, gate: Vector | None = None
+    ) -> Stream:
+        """As `add_linear`, under a layer norm. A gate for each step rules out centring at load."""
+        values = self.add_linear(residual, x, weight, scale, gate).values
+        normed = F.layer_norm(values.float(), values.shape[-1:], eps=NORM_EPSILON) * _values(scale)
+        return Stream(values, normed.to(self.dtype))
+
+    def normed_qkv(
+        self, x: Tensor | Stream, weight: Weight, scales: Tensor, angles: Tensor | None, cache: Tensor
+    ) -> Tensor:
+        """Project to queries, if the weight has them, then keys and values. Returns the queries.
+
+        Queries and keys get an RMS norm across all heads, their row of `scales`, and RoPE on neighbours.
+        `angles` is [tokens, dim / 2, 2], a cosine beside its sine. `cache` is [batch, tokens, 2, heads, dim].
+        """
+        parts = self.linear(x, weight).unflatten(-1, (len(scales) + 1, -1))
+        normed = F.rms_norm(parts[:, :, :-1].float(), parts.shape[-1:], eps=NORM_EPSILON) * scales
+        normed = normed.unflatten(-1, cache.shape[-2:])
+        if angles is not None:
+            pairs = torch.view_as_complex(normed.unflatten(-1, (-1, 2)))
+            normed = torch.view_as_real(pairs * torch.view_as_complex(angles)[:, None, None]).flatten(-2)
+        cache[:, :, 0], cache[:, :, 1] = normed[:, :, -1], parts[:, :, -1].unflatten(-1, cache.shape[-2:])
+        return normed[:, :, :-1].flatten(2, 3).to(self.dtype).contiguous()
+
+    def attend_counted(self, q: Tensor, k: Tensor, v: Tensor, log_counts: Tensor) -> Tensor:
+        """Attention to keys that each stand for a number of equal ones, which may be zero: [batch, keys].
+
+        `q` is [batch, tokens, heads * dim], and first gets an RMS norm across all heads.
+        """
+        q = F.rms_norm(q.float(), q.shape[-1:], eps=NORM_EPSILON).unflatten(-1, k.shape[-2:])
+        q, k, v = (t.float().transpose(1, 2) for t in (q, k, v))
+        mixed = F.scaled_dot_product_attention(q, k, v, log_counts[:, None, None])
+        return mixed.transpose(1, 2).flatten(2).to(self.dtype)
+
+    def convolve(
+        self,
+        x: Tensor,
+        weight: Weight,
+        scale: Tensor | None = None,
+        residual: Tensor | None = None,
+        stride: int = 1,
+    ) -> Tensor:
+        """residual + convolution, of [batch, height, width, channels] by [out, side, side, channels].
+
+        With `scale`, each pixel first gets an RMS norm and SiLU. The odd pixel of zero padding comes last.
+        Under [out, frames, side, side, channels] the batch is a video, and no frame sees a later one.
+        """
+        assert isinstance(weight.bias, Tensor)
+        if scale is not None:
+            x = F.silu(F.rms_norm(x, x.shape[-1:], scale.to(self.dtype), PIXEL_EPSILON))
+        padding, odd = divmod(weight.matrix.shape[-2] - stride, 2)
+        x = F.pad(x, (0, 0, 0, 1, 0, 1)) if odd else x
+        kernel, bias = weight.matrix.movedim(-1, 1), weight.bias.to(self.dtype)
+        # By default cuDNN rounds fp32 to 10 bits.
+        with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+            if kernel.ndim == 4:
+                y = F.conv2d(x.movedim(-1, 1), kernel, bias, stride, padding).movedim(1, -1)
+            else:
+                video = F.pad(x, (*[0] * 6, kernel.shape[2] - 1, 0))[None].movedim(-1, 1)
+                y = F.conv3d(video, kernel, bias, (1, stride, stride), (0, padding, padding))[0].movedim(
+                    0, -1
+                )
+        return y if residual is None else residual + y
 
     def flow_step(
         self, x: Tensor, velocity: Tensor, target: Tensor, pull: Tensor, stride: Tensor

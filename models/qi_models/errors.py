@@ -3,7 +3,13 @@
 from typing import Literal
 
 Cause = Literal[
-    "malformed", "too_large", "missing_input", "invalid_input", "invalid_output", "delay_too_long"
+    "malformed",
+    "too_large",
+    "missing_input",
+    "invalid_input",
+    "invalid_output",
+    "delay_too_long",
+    "unavailable",
 ]
 
 

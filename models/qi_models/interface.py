@@ -1,9 +1,10 @@
 """All that the engine and the server know of a model."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 import torch
@@ -23,6 +24,7 @@ Image = NDArray[Any]
 Ranges = tuple[tuple[float, float], ...]
 """For each joint, the lowest and highest of its usual values in training."""
 MAX_CAMERAS = 16
+WARM_UP_PROMPT = "wait"
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,11 @@ class Options:
     lerobot_version: Literal["0.4", "0.5"] | None = None
     statistics: str | None = None
     base_model: str | None = None
+    dit_cache: bool | Sequence[int] = False
+    tasks: Sequence[str] = ()
+    variant: Literal["base", "joint", "idm"] | None = None
+    shift: float | None = None
+    predict_frames: bool = False
     cache_dir: Path = field(default_factory=default_cache)
 
     @classmethod
@@ -67,12 +74,22 @@ class Signature:
     """In the robot's units. Empty without statistics."""
     action_range: Ranges = ()
     """As the statistics have it, so of offsets where actions are relative."""
+    fixed_noise: Floats | None = field(default=None, compare=False)
+    """For calls that bring none, where the training stack draws the same at every call."""
+    switches: tuple[int, ...] = ()
+    """The actions of which a robot gets only the sign."""
 
     def __post_init__(self) -> None:
         if all(camera.presence == "unused" for camera in self.cameras):
             raise LoadError("the checkpoint lists no camera")
         if len(self.cameras) > MAX_CAMERAS:
             raise LoadError(f"the checkpoint lists {len(self.cameras)} cameras; the limit is {MAX_CAMERAS}")
+
+    def switched(self, actions: Floats) -> Floats:
+        """Apart from `Processor.decode`, so that a check of rounding errors sees no jump."""
+        for index in self.switches:
+            np.sign(actions[..., index], out=actions[..., index])
+        return actions
 
     def with_optional(self, names: Sequence[str]) -> "Signature":
         def spellings(camera: Camera) -> list[str]:
@@ -148,6 +165,15 @@ class Network(Protocol):
         """
 
 
+@runtime_checkable
+class WorldNetwork(Network, Protocol):
+    def predict_frames(self, inputs: Mapping[str, Tensor], frames: Tensor) -> Iterator[Tensor]:
+        """Yields after each slice of the work, last the pictures: uint8 [frames, height, width, 3].
+
+        It shares only weights with the stages, so they may run between its slices.
+        """
+
+
 class Build(Protocol):
     def __call__(
         self, ops: Ops, resident: bool = True, on_read: Callable[[int, int], None] | None = None
@@ -172,6 +198,11 @@ class Model:
     format: str = "random weights"
     files: Sequence[Path] = ()
     """Those that hold the weights."""
+    reused_steps: tuple[int, ...] = ()
+    metadata: Mapping[str, Any] = field(default_factory=dict)
+    """What else of the family's shapes the actions."""
+    learn_prompts: Callable[[Sequence[str]], Future[None] | None] | None = None
+    """Where a new prompt takes long: starts on them, and gives what to wait for. None once all are known."""
 
 
 class Shape(NamedTuple):

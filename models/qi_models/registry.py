@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from importlib import import_module
+from pathlib import Path
 
 from qi_models.errors import LoadError
 from qi_models.files import read_json
@@ -36,6 +37,12 @@ FAMILIES = {
             "qi_models.pi",
             {"libero": Shape("libero", 10)},
         ),
+        Family(
+            "fastwam",
+            "FastWAM: a world-action model on Wan2.2; LeRobot's checkpoints or upstream's .pt",
+            "qi_models.fastwam",
+            {"libero": Shape("libero", 128), "robotwin": Shape("robotwin", 128)},
+        ),
     )
 }
 
@@ -49,6 +56,8 @@ def open_model(name: str, options: Options) -> Model:
         name = f"{RANDOM}pi05{TINY}"
     if family := random_family(name):
         return import_module(family.module).open_random(family.name, name.endswith(TINY), options)
+    if (file := Path(name).expanduser()).suffix == ".pt" and not file.is_dir():
+        return import_module(FAMILIES["fastwam"].module).open_checkpoint(file, options)
     folder = fetch_checkpoint(name, options.cache_dir)
     config = folder / "config.json"
     # openpi is the one stack that records no type.

@@ -3,9 +3,17 @@
 import math
 from collections import Counter
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, NamedTuple
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, FiniteFloat, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    FiniteFloat,
+    model_validator,
+)
 
 from qi_models.errors import LoadError
 from qi_models.files import read_toml, validate
@@ -18,6 +26,7 @@ Names = Annotated[
     tuple[Name, ...], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
 ]
 Count = Annotated[int, Field(ge=1, le=1024)]
+Offset = Annotated[int, Field(ge=0, le=1024)]
 Number = Annotated[FiniteFloat, Field(strict=True)]
 Positive = Annotated[Number, Field(gt=0)]
 Plain = str | bool | int | FiniteFloat
@@ -57,6 +66,31 @@ class Openpi(Table):
     channels_first: bool = False
 
 
+def _whole_latents(frames: int) -> int:
+    if frames % 4 != 1:
+        raise ValueError("it must be one more than a multiple of 4")
+    return frames
+
+
+class Tile(NamedTuple):
+    top: Offset
+    left: Offset
+    height: Count
+    width: Count
+
+
+class FastWam(Table):
+    """What a config of FastWAM's own repository says, and its checkpoints do not record."""
+
+    tiles: Annotated[dict[Name, Tile], Field(min_length=1)]
+    resize: Literal["stretch", "crop"]
+    normalization: Literal["min/max", "z-score"]
+    grippers: Names
+    horizon: Count = 32
+    video_frames: Annotated[int, Field(ge=5, le=129), AfterValidator(_whole_latents)] = 9
+    video_shift: Positive = 5
+
+
 class Robot(Table):
     version: Literal[1]
     name: str
@@ -68,6 +102,7 @@ class Robot(Table):
     joints: dict[Name, Joint] = {}
     metadata: dict[str, Plain | list[Plain]] = {}
     openpi: Openpi | None = None
+    fastwam: FastWam | None = None
 
     @property
     def state_names(self) -> tuple[str, ...]:
@@ -101,7 +136,15 @@ class Robot(Table):
                 raise ValueError(f"joints.{name}: low is above high")
         if self.openpi:
             self._check_openpi(self.openpi)
+        if self.fastwam:
+            self._check_fastwam(self.fastwam)
         return self
+
+    def _check_fastwam(self, fastwam: FastWam) -> None:
+        if unknown := [key for key in fastwam.tiles if not self.cameras.get(key)]:
+            raise ValueError(f"fastwam.tiles: {unknown[0]!r} is not a key with a name under cameras")
+        if unknown := [name for name in fastwam.grippers if name not in self.actions.names]:
+            raise ValueError(f"fastwam.grippers: {unknown[0]!r} is not an action")
 
     def _check_openpi(self, openpi: Openpi) -> None:
         actions, state = self.actions.names, self.state_names

@@ -1,12 +1,13 @@
-"""Flow matching for every flow model: the step schedule, the integration, and real-time chunking.
+"""Flow matching for every flow model: the step schedule, the integration, real-time chunking, the DiT cache.
 
 Every step is `x <- lerp(x, committed, pull) + stride * velocity`, with a pull and a stride for each row.
 Plain Euler steps, guidance and clamping differ only in those numbers, so one graph runs all three.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import pairwise
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -14,7 +15,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from qi_kernels.ops import Ops
+from qi_kernels.ops import Ops, Stream, Vector
+from qi_models.errors import LoadError
 
 Schedule = Literal["linear", "exp", "ones", "zeros"]
 Arrays = dict[str, NDArray[Any]]
@@ -22,6 +24,7 @@ Moment = int | Tensor
 """An index into `Euler.times`: one for all rows, or [batch, rows]."""
 Velocity = Callable[[Tensor, int, Moment], Tensor]
 """Takes the noisy actions in the model's precision, the step's number and its moment."""
+PUBLISHED_STEPS, PUBLISHED_REUSE = 10, (1, 3, 5, 7)
 
 
 class Prefix(NamedTuple):
@@ -46,16 +49,25 @@ class Prefix(NamedTuple):
 
 @dataclass(frozen=True)
 class Euler:
-    """Equal steps from noise at time 1 to actions at time 0."""
+    """Steps from noise at time 1 to actions at time 0."""
 
     steps: int
     shape: tuple[int, int]
     clamps: bool = False
     """The model was trained to read committed actions, clean and at time 0, so it needs no guidance."""
+    shift: float = 1
+    """At 1 the steps are equal. Above, they start short and end long."""
+    reused: tuple[int, ...] = ()
+    """The steps that a `StepCache` stands in for."""
 
     @property
     def times(self) -> list[float]:
-        return [1 - step / self.steps for step in range(self.steps + self.clamps)]
+        even = (1 - step / self.steps for step in range(self.steps + self.clamps))
+        return [self.shift * time / (1 + (self.shift - 1) * time) for time in even]
+
+    @cached_property
+    def lengths(self) -> list[float]:
+        return [start - end for start, end in pairwise([*self.times[: self.steps], 0])]
 
     @property
     def buffers(self) -> dict[str, tuple[tuple[int, ...], torch.dtype]]:
@@ -70,7 +82,7 @@ class Euler:
         arrays: Arrays = {
             "committed": np.zeros((1, *self.shape), np.float32),
             "pulls": np.zeros((*rows, 1), np.float32),
-            "strides": np.full((*rows, 1), -1 / self.steps, np.float32),
+            "strides": -np.array(self.lengths, np.float32).repeat(self.shape[0]).reshape(*rows, 1),
         }
         if self.clamps:
             arrays["moments"] = np.arange(self.steps, dtype=np.int32).repeat(self.shape[0]).reshape(rows)
@@ -89,7 +101,8 @@ class Euler:
             return arrays
         # LeRobot's guidance, v -= gain * weight * (committed - (x - t * v)), multiplied out.
         times, gains = self._gains
-        pulls = np.minimum(gains, prefix.max_guidance) * (prefix.weights() / self.steps)
+        # The largest gain counts for a step of average length, so that a long one does not overshoot.
+        pulls = np.minimum(gains, prefix.max_guidance / self.steps) * prefix.weights()
         arrays["pulls"][:, 0, :rows, 0] = pulls
         arrays["strides"][:, 0, :rows, 0] += pulls * times
         return arrays
@@ -97,7 +110,8 @@ class Euler:
     def sample(
         self, ops: Ops, velocity: Velocity, inputs: Mapping[str, Tensor], steps: int | None = None
     ) -> Tensor:
-        """`inputs` holds the `buffers`. With `steps`, it stops early."""
+        """`inputs` holds the `buffers`. With `steps`, it stops early, though not before a reused step."""
+        steps = steps and max(steps, 1 + min(self.reused, default=0))
         actions, committed, pulls, strides = (inputs[n] for n in ("noise", "committed", "pulls", "strides"))
         if self.clamps:
             actions = actions.lerp(committed, pulls[0])
@@ -109,6 +123,40 @@ class Euler:
 
     @cached_property
     def _gains(self) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
-        times = np.array(self.times)[:, None]
+        """Each step's time, and its gain times its length."""
+        times, lengths = np.array(self.times)[:, None], np.array(self.lengths)[:, None]
         with np.errstate(divide="ignore"):
-            return times, (times**2 + (1 - times) ** 2) / (times * (1 - times))
+            return times, lengths * (times**2 + (1 - times) ** 2) / (times * (1 - times))
+
+
+class StepCache:
+    """The DiT cache of one call: a reused step skips the blocks, and adds what they last added."""
+
+    def __init__(self, ops: Ops, sampler: Euler) -> None:
+        self._ops, self._reused, self._rows = ops, sampler.reused, sampler.shape[0]
+
+    def run(
+        self, step: int, stream: Stream, blocks: Callable[[Stream], Stream], final_scale: Vector
+    ) -> Stream:
+        """The actions are the last rows of `stream`. The blocks end in a norm under `final_scale`."""
+        if step in self._reused:
+            return self._ops.norm(stream.values + self._residual, final_scale)
+        result = blocks(stream)
+        if step + 1 in self._reused:
+            self._residual: Tensor = (result.values - stream.values)[:, -self._rows :]
+        return result
+
+
+def reused_steps(dit_cache: bool | Sequence[int], steps: int) -> tuple[int, ...]:
+    if dit_cache is True:
+        if steps != PUBLISHED_STEPS:
+            raise LoadError(
+                f"dit_cache: its default schedule is for {PUBLISHED_STEPS} steps, not {steps}; "
+                "list the steps to reuse in the config"
+            )
+        return PUBLISHED_REUSE
+    if wrong := [step for step in dit_cache or () if not 0 < step < steps]:
+        raise LoadError(
+            f"dit_cache: step {wrong[0]} cannot be reused; of 0 to {steps - 1}, the first must run"
+        )
+    return tuple(sorted({*(dit_cache or ())}))

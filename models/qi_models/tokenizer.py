@@ -23,20 +23,20 @@ class Tokenizer(NamedTuple):
     size: int
 
 
-def find_tokenizer(
+def locate_tokenizer(
     given: Path | None,
     checkpoint: Path,
     hub_id: str,
     names: tuple[str, ...],
     download: Callable[[], Path] | None = None,
-) -> Tokenizer:
+) -> Path:
     """Look where the user says, else in the checkpoint, the hub's cache, then `download` or the hub."""
     if given and given.is_file():
-        return read_tokenizer(given)
+        return given
     folder = given or checkpoint / "tokenizer"
     for path in (folder / name for name in names):
         if path.is_file():
-            return read_tokenizer(path)
+            return path
     if given:
         raise LoadError(f"--tokenizer {given} is neither a file nor a folder with {' or '.join(names)}")
     try:
@@ -47,7 +47,7 @@ def find_tokenizer(
         raise LoadError(
             f"no tokenizer: {folder / names[0]} is missing, and {error}. Pass --tokenizer PATH"
         ) from error
-    return read_tokenizer(found)
+    return found
 
 
 def read_tokenizer(path: Path) -> Tokenizer:

@@ -24,6 +24,9 @@ def bench(
     lerobot_version: options.LeRobotVersion = None,
     statistics: options.Statistics = None,
     base_model: options.BaseModel = None,
+    variant: options.Variant = None,
+    shift: options.Shift = None,
+    dit_cache: options.DitCache = None,
     kernels: options.Kernels = None,
     sms: Annotated[int | None, Option(help="Use only this many SMs, as a stand-in for a Jetson.")] = None,
     frame: Annotated[

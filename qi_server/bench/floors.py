@@ -1,7 +1,7 @@
 """The least time that a network's operations and bytes could take."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -49,6 +49,14 @@ class _CountingOps(Ops):
     def attend(self, q: Tensor, k: Tensor, v: Tensor, seen: Span | None = None, lead: int = 0) -> Tensor:
         self.work.append(Work(4 * q.numel() * k.shape[1], k.nbytes + v.nbytes))
         return q.flatten(2)
+
+    def attend_counted(self, q: Tensor, k: Tensor, v: Tensor, log_counts: Tensor) -> Tensor:
+        return self.attend(q, k, v)
+
+    def convolve(self, x: Tensor, weight: Weight, *arguments: Any, **options: Any) -> Tensor:
+        out = super().convolve(x, weight, *arguments, **options)
+        self.work.append(Work(2 * out.numel() * weight.matrix[0].numel(), weight.matrix.nbytes))
+        return out
 
 
 def count_work(model: Model, variant: Variant, dtype: torch.dtype) -> dict[str, list[Work]]:

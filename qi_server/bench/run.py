@@ -54,7 +54,7 @@ def run_bench(
     # Memory is read before the later steps, which need more of it than serving does.
     return (
         {"model": name, "shape": shape, "precision": policy.backend.precision, "steps": policy.model.steps}
-        | {"calls": calls, "ready_s": ready}
+        | {"reused_steps": list(policy.model.reused_steps), "calls": calls, "ready_s": ready}
         | measure_latency(policy, observations, calls)
         | measure_memory(policy)
         | measure_error(policy, checked)

@@ -138,7 +138,8 @@ def compare_means(
 
 def _unlimited(policy: Policy, message: Message) -> Floats:
     observation = policy.reader.read(message)
-    return act(policy.model, policy.engine, [(observation, policy.model.processor.encode(observation))])[0]
+    actions = act(policy.model, policy.engine, [(observation, policy.model.processor.encode(observation))])[0]
+    return policy.reader.signature.switched(actions)
 
 
 def _ask(server: Connection, message: Message, signature: Signature, url: str) -> Floats:

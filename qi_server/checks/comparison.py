@@ -40,6 +40,7 @@ class Comparison:
     limit: Floats
     note: str = ""
     inputs_differ: bool = False
+    is_judged: bool = True
 
     @classmethod
     def of(

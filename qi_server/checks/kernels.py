@@ -13,7 +13,7 @@ import torch
 
 from qi_models.errors import LoadError
 from qi_models.files import stamp
-from qi_models.interface import Call, Floats, Model, Observation
+from qi_models.interface import WARM_UP_PROMPT, Call, Floats, Model, Observation
 from qi_server.backend import Backend
 from qi_server.checks.comparison import ROUNDING, Comparison, half_ranges, tolerance_for, worst_chunk
 from qi_server.checks.scenes import make_scene
@@ -53,6 +53,16 @@ def check_kernels(
     return _judge(model, engine.backend, cases, act(model, engine, cases), exact, tolerance)
 
 
+def measure_cache(model: Model, uncached: Model, engine: Engine, cases: Sequence[Case]) -> Comparison:
+    exact = act(uncached, build_plain(uncached, engine.backend, torch.float32), cases)
+    title = (
+        f"Reusing steps {list(model.reused_steps)} against every step in plain fp32, on {len(cases)} calls"
+    )
+    result = Comparison.of(title, model.processor.signature, act(model, engine, cases), exact, 0)
+    note = "This is what the DiT cache costs. Only trying the task tells whether that is too much."
+    return replace(result, limit=np.full_like(result.limit, np.inf), note=note, is_judged=False)
+
+
 def _judge(
     model: Model,
     backend: Backend,
@@ -85,7 +95,7 @@ class StartupCheck:
     memory, and kept for later starts."""
 
     def __init__(self, model: Model, backend: Backend, reader: ObservationReader, cache_dir: Path) -> None:
-        observation = reader.read(make_scene(reader, seed=0, prompt="wait"))
+        observation = reader.read(make_scene(reader, seed=0, prompt=WARM_UP_PROMPT))
         call = model.processor.encode(observation)
         self._model, self._case = model, (observation, call)
         self._backend, self._path = backend, cache_dir / "checks" / f"{_fingerprint(model, call)}.npy"
@@ -125,7 +135,7 @@ class StartupCheck:
 
 
 def _fingerprint(model: Model, call: Call) -> str:
-    facts = (version("qi-server"), stamp(model.files), model.steps, call.variant)
+    facts = (version("qi-server"), stamp(model.files), model.steps, model.reused_steps, call.variant)
     digest = hashlib.sha256(repr(facts).encode())
     for array in (*call.arrays.values(), *(part for frame in call.frames for part in frame)):
         digest.update(array.tobytes())

@@ -9,9 +9,10 @@ import torch
 
 from qi_models.errors import LoadError, RequestError
 from qi_models.files import first_line
+from qi_models.interface import Model
 from qi_server.checks.against import check_recording, check_server, read_latest
 from qi_server.checks.comparison import Comparison
-from qi_server.checks.kernels import check_kernels
+from qi_server.checks.kernels import check_kernels, measure_cache
 from qi_server.checks.scenes import make_scene
 from qi_server.policy import Policy
 from qi_server.progress import show_progress
@@ -30,6 +31,8 @@ class Plan:
     calls: int = 100
     samples: int = 32
     tolerance: float | None = None
+    uncached: Model | None = None
+    """The same model without its DiT cache."""
 
 
 def run_checks(policy: Policy, plan: Plan) -> list[Comparison]:
@@ -72,6 +75,8 @@ def _run_checks(policy: Policy, plan: Plan) -> list[Comparison]:
             plan.tolerance,
             lambda done: report("Running plain torch", done, len(cases)),
         )
+        if plan.uncached:
+            results.append(measure_cache(model, plan.uncached, policy.engine, cases))
     if is_plain(policy.backend):
         own = own.noting(
             "On a CPU in fp32 these are the same operations, so this shows only that they repeat."
@@ -87,11 +92,12 @@ def as_json(results: list[Comparison]) -> dict[str, Any]:
 def as_text(results: list[Comparison]) -> Iterator[str]:
     columns = ("joint", "unit", "error", "limit", "largest")
     for result in results:
-        yield f"{'PASSED' if result.passed else 'FAILED'}: {result.title}"
+        verdict = "PASSED" if result.is_judged else "MEASURED"
+        yield f"{verdict if result.passed else 'FAILED'}: {result.title}"
         rows = [
             [*(row[key] for key in columns), "" if row["passed"] else "too far"] for row in result.joints()
         ]
         yield from table([[*columns, ""], *rows])
         yield f"{result.note}\n" if result.note else ""
-    if len(results) == 1:
+    if sum(result.is_judged for result in results) == 1:
         yield "This does not check cameras, statistics or the prompt. For those, compare with --against."

@@ -38,8 +38,10 @@ class Stream:
         deadline_ms: float | None = None,
         age_ms: float | None = None,
         tick: int | None = None,
+        frames: bool = False,
     ) -> None:
-        await self.send(pack_observation(id, observation, deadline_ms=deadline_ms, age_ms=age_ms, tick=tick))
+        options = {"deadline_ms": deadline_ms, "age_ms": age_ms, "tick": tick, "frames": frames or None}
+        await self.send(pack_observation(id, observation, **options))
 
     async def reset(self, seed: int | None = None) -> None:
         await self.send(pack_reset(seed))

@@ -9,8 +9,10 @@ from qi_server.options import (
     LeRobotVersion,
     Model,
     Preset,
+    Shift,
     Statistics,
     Tokenizer,
+    Variant,
     command,
 )
 
@@ -23,6 +25,8 @@ def inspect(
     lerobot_version: LeRobotVersion = None,
     statistics: Statistics = None,
     base_model: BaseModel = None,
+    variant: Variant = None,
+    shift: Shift = None,
     as_json: AsJson = False,
 ) -> None:
     """Say what a checkpoint is, expects and needs, without loading its weights."""

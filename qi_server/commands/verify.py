@@ -1,4 +1,5 @@
 import json
+from dataclasses import replace
 from importlib.resources import files
 from pathlib import Path
 from typing import Annotated
@@ -11,14 +12,17 @@ from qi_server.options import (
     BaseModel,
     Config,
     Device,
+    DitCache,
     Kernels,
     LeRobotVersion,
     Model,
     Precision,
     Preset,
+    Shift,
     Statistics,
     Steps,
     Tokenizer,
+    Variant,
     command,
 )
 
@@ -66,6 +70,9 @@ def verify(
     lerobot_version: LeRobotVersion = None,
     statistics: Statistics = None,
     base_model: BaseModel = None,
+    variant: Variant = None,
+    shift: Shift = None,
+    dit_cache: DitCache = None,
     kernels: Kernels = None,
     as_json: AsJson = False,
     script: Annotated[
@@ -80,14 +87,18 @@ def verify(
 ) -> None:
     """Check a model's actions on this machine. The status is 1 if they are wrong."""
     flags = dict(locals())
+    from qi_models.interface import Options
+    from qi_models.registry import open_model
     from qi_server.checks import report
     from qi_server.policy import Policy
     from qi_server.settings import read_settings
 
     with command():
-        policy = Policy(model, read_settings(config, flags | {"self_check": False}))
+        settings = read_settings(config, flags | {"self_check": False})
+        policy, every_step = Policy(model, settings), replace(Options.among(settings), dit_cache=False)
+        uncached = open_model(model, every_step) if settings.dit_cache else None
         results = report.run_checks(
-            policy, report.Plan(against, observations, prompt, calls, samples, tolerance)
+            policy, report.Plan(against, observations, prompt, calls, samples, tolerance, uncached)
         )
     typer.echo(
         json.dumps(report.as_json(results)) if as_json else "\n".join(report.as_text(results)).rstrip()

@@ -6,7 +6,7 @@ import tokenizers
 from huggingface_hub import constants
 
 from qi_models.errors import LoadError
-from qi_models.tokenizer import find_tokenizer, read_tokenizer
+from qi_models.tokenizer import locate_tokenizer, read_tokenizer
 from scripts.recordings import TOKENIZER
 
 NAMES = ("tokenizer.json", "tokenizer.model")
@@ -35,12 +35,14 @@ def test_the_hubs_cache_serves_offline(hub_cache, tmp_path, name):
         (repository / folder).mkdir(parents=True)
     (repository / "refs/main").write_text(commit)
     shutil.copy(TOKENIZER / name, repository / "snapshots" / commit)
-    assert find_tokenizer(None, tmp_path, "lab/text", NAMES).encode("put the red cup") == IDS
+    assert (
+        read_tokenizer(locate_tokenizer(None, tmp_path, "lab/text", NAMES)).encode("put the red cup") == IDS
+    )
 
 
 def test_a_given_path_is_never_replaced_by_another_tokenizer(tmp_path):
     with pytest.raises(LoadError, match=r"--tokenizer .*absent is neither"):
-        find_tokenizer(tmp_path / "absent", TOKENIZER.parent, "lab/text", NAMES)
+        locate_tokenizer(tmp_path / "absent", TOKENIZER.parent, "lab/text", NAMES)
 
 
 @pytest.mark.parametrize("content", [b"", b"{}", b"version https://git-lfs.github.com/spec/v1\n"])

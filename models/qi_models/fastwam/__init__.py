@@ -13,16 +13,17 @@ from qi_models.fastwam import lerobot, random, upstream
 from qi_models.fastwam.network import FastWamNetwork
 from qi_models.fastwam.parts import Parts
 from qi_models.fastwam.processor import FastWamProcessor
-from qi_models.fastwam.shared import Model, Options
 from qi_models.fastwam.tensors import ACTION, VAE, Sizes
-from qi_models.interface import Network
+from qi_models.interface import WARM_UP_PROMPT, Model, Network, Options
+from qi_models.layers.wan_vae import vae_parameters
+from qi_models.sampler import reused_steps
 from qi_models.weights import Loader, RandomTensors, Rows, Tensors
 
 
 def open_checkpoint(path: Path, options: Options) -> Model:
     if options.base_model:
         raise LoadError("--base-model is for a PEFT adapter, which Qi does not read for FastWAM")
-    if path.is_file():
+    if not path.is_dir():
         return _model(*upstream.read(path, options), options, "FastWAM's own .pt")
     return _model(*lerobot.read(path, options), options, "LeRobot")
 
@@ -54,26 +55,32 @@ def _model(
         )
     switches = processor.signature.switches
     ranges = tuple((-1.0, 1.0) if index in switches else ends for index, ends in enumerate(actions.usual))
+    steps = options.steps or sampler.steps
+    reused = reused_steps(options.dit_cache, steps)
     processor = replace(
         processor,
         signature=replace(processor.signature, state_range=state.usual, action_range=ranges),
-        sampler=replace(sampler, steps=options.steps or sampler.steps, shift=options.shift or sampler.shift),
-        tasks=options.tasks,
+        sampler=replace(sampler, steps=steps, shift=options.shift or sampler.shift, reused=reused),
+        tasks=(*options.tasks, WARM_UP_PROMPT),
     )
     whole = _WithVae(tensors, parts.vae_tensors)
 
     def build(ops: Ops, resident: bool = True, on_read: Callable[[int, int], None] | None = None) -> Network:
         load = Loader(whole, ops, resident, on_read, (ACTION,))
-        return FastWamNetwork(load, sizes, parts.vae, processor.workload())
+        return FastWamNetwork(load, sizes, parts.vae, processor.workload(), options.predict_frames)
 
+    parameters = sizes.resident_parameters(options.predict_frames or processor.kind != "base")
+    parameters += vae_parameters(parts.vae_tensors.shapes)
     return Model(
         "fastwam",
         processor,
         build,
-        sizes.resident_parameters(bool(processor.future)) + parts.vae.resident_parameters(),
-        processor.sampler.steps,
+        parameters,
+        steps,
         isinstance(tensors, RandomTensors),
         format,
         whole.files,
-        learn_prompts=processor.learn_prompts,
+        reused,
+        {"variant": processor.kind, "shift": processor.sampler.shift},
+        processor.learn_prompts,
     )

@@ -8,15 +8,15 @@ from pydantic import Field
 from qi_models import lerobot
 from qi_models.errors import LoadError
 from qi_models.fastwam.mosaic import Mosaic
-from qi_models.fastwam.network import draw_noise
 from qi_models.fastwam.parts import UMT5, WAN, Parts, find_parts
 from qi_models.fastwam.processor import TEMPLATE, FastWamProcessor
-from qi_models.fastwam.shared import Euler, Options, Signature, Tile, read_robot
 from qi_models.fastwam.tensors import Sizes, canonical_names, check_sizes
+from qi_models.fastwam.video import VideoPlan, draw_noise
 from qi_models.files import Stored, read_json
-from qi_models.interface import Camera
+from qi_models.interface import Camera, Options, Signature
 from qi_models.lerobot import ACTION, STATE, Feature, Pipeline
-from qi_models.robot import Count
+from qi_models.robot import Count, Tile, read_robot
+from qi_models.sampler import Euler
 from qi_models.weights import TensorFile, Tensors
 
 TOGGLE, IMAGES = "fastwam_action_toggle_processor", "observation.images."
@@ -43,7 +43,10 @@ class Config(Stored):
     input_features: dict[str, Feature]
     video_dit_config: VideoDit
     action_dit_config: Dit
+    video_scheduler: Scheduler
     action_scheduler: Scheduler
+    num_video_frames: Annotated[Count, Field(ge=5)]
+    action_video_freq_ratio: Count
     action_horizon: Count
     image_size: tuple[Count, Count]
     num_inference_steps: Count
@@ -90,6 +93,13 @@ def read(folder: Path, options: Options) -> tuple[Tensors, Sizes, Parts, FastWam
     sampler = Euler(
         config.num_inference_steps, shape, shift=config.sigma_shift or config.action_scheduler.infer_shift
     )
+    video = VideoPlan(
+        1 + (config.num_video_frames - 1) // config.action_video_freq_ratio,
+        config.sigma_shift or config.video_scheduler.infer_shift,
+        config.inference_seed or 0,
+    )
+    if video.frames % 4 != 1 or video.frames == 1:
+        raise LoadError(f"{path}: num_video_frames makes {video.frames} frames, expected 5, 9, 13 and so on")
     parts = find_parts(
         folder, options, sizes.video.text_width, config.text_encoder_model_id, config.tokenizer_model_id
     )
@@ -97,6 +107,7 @@ def read(folder: Path, options: Options) -> tuple[Tensors, Sizes, Parts, FastWam
         signature,
         mosaic,
         sampler,
+        video,
         parts.tokenize,
         parts.encoder,
         state,

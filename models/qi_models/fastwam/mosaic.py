@@ -10,10 +10,10 @@ from torch import Tensor
 
 from qi_kernels.frames import MAX_TABLE_BYTES, Canvas, Frame
 from qi_models.errors import LoadError, RequestError
-from qi_models.fastwam.shared import Tile
 from qi_models.fastwam.tensors import TOKEN_PIXELS
 from qi_models.interface import Image
 from qi_models.resize import pillow_bilinear
+from qi_models.robot import Tile
 
 PATCH = 16
 

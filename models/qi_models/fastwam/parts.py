@@ -1,5 +1,6 @@
 """The frozen parts that no FastWAM checkpoint holds: Wan2.2's VAE, UMT5 and its tokenizer."""
 
+import re
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -9,12 +10,14 @@ import tokenizers
 
 from qi_models.errors import LoadError
 from qi_models.fastwam.prompts import DiskCache, Encoder, encode_apart
-from qi_models.fastwam.shared import Options, locate_tokenizer
 from qi_models.files import first_line, read_json, stamp
+from qi_models.interface import Options
 from qi_models.layers.umt5 import Umt5
-from qi_models.layers.wan_vae import VaeConfig
+from qi_models.layers.wan_decoder import decoder_shapes
+from qi_models.layers.wan_vae import VaeConfig, encoder_shapes
 from qi_models.sources import fetch_checkpoint
-from qi_models.weights import TensorFile, Tensors, expect
+from qi_models.tokenizer import locate_tokenizer
+from qi_models.weights import Shapes, TensorFile, Tensors, expect
 
 WAN, UMT5 = "Wan-AI/Wan2.2-TI2V-5B-Diffusers", "google/umt5-xxl"
 END = "</s>"
@@ -37,8 +40,10 @@ def find_parts(
     )
     vae_folder = _find(folder, "vae", WAN, options)
     vae = read_json(vae_folder / "config.json", VaeConfig)
-    tensors = TensorFile(vae_folder / "diffusion_pytorch_model.safetensors", _one_frame_names)
-    expect(tensors.shapes, vae.shapes(), tensors.path)
+    tensors = TensorFile(
+        vae_folder / "diffusion_pytorch_model.safetensors", used_names(options.predict_frames)
+    )
+    expect(tensors.shapes, vae_shapes(vae, options), tensors.path)
     tensors.require_floats()
 
     umt5 = Umt5(_find(folder, "text_encoder", text_encoder, options))
@@ -52,6 +57,10 @@ def find_parts(
     return Parts(vae, tensors, tokenize, encoder)
 
 
+def vae_shapes(vae: VaeConfig, options: Options) -> Shapes:
+    return encoder_shapes(vae) | (decoder_shapes(vae) if options.predict_frames else {})
+
+
 def _find(folder: Path, part: str, repository: str, options: Options) -> Path:
     try:
         own = folder / part
@@ -62,10 +71,9 @@ def _find(folder: Path, part: str, repository: str, options: Options) -> Path:
         raise LoadError(f"{folder / part} is missing, and {error}") from error
 
 
-def _one_frame_names(keys: list[str]) -> dict[str, str]:
-    return {
-        key: key for key in keys if key.startswith(("encoder.", "quant_conv.")) and "time_conv" not in key
-    }
+def used_names(decodes: bool) -> Callable[[list[str]], dict[str, str]]:
+    unused = re.compile(r"encoder.*time_conv" + ("" if decodes else "|decoder|post_quant_conv"))
+    return lambda keys: {key: key for key in keys if not unused.match(key)}
 
 
 def _read_tokenizer(path: Path) -> tuple[Callable[[str], list[int]], int]:

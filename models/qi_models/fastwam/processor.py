@@ -12,12 +12,12 @@ import numpy as np
 
 from qi_models.errors import RequestError
 from qi_models.fastwam.mosaic import Mosaic
-from qi_models.fastwam.network import Imagining, Variant, Workload
+from qi_models.fastwam.network import Kind, Variant, Workload
 from qi_models.fastwam.prompts import Encoder, Ids, PromptCache
-from qi_models.fastwam.shared import Euler, Signature
-from qi_models.interface import Call, Floats, Observation
+from qi_models.fastwam.video import VideoPlan
+from qi_models.interface import Call, Floats, Observation, Signature
 from qi_models.normalize import Normalizer
-from qi_models.sampler import Arrays, Prefix
+from qi_models.sampler import Arrays, Euler, Prefix
 
 TEMPLATE = "A video recorded from a robot's point of view executing the following instruction: {task}"
 KEY_BUCKETS, KEY_UNIT = (48, 80), 16
@@ -28,6 +28,7 @@ class FastWamProcessor:
     signature: Signature
     mosaic: Mosaic
     sampler: Euler
+    video: VideoPlan
     tokenize: Callable[[str], list[int]]
     encoder: Encoder
     state_normalizer: Normalizer
@@ -38,7 +39,7 @@ class FastWamProcessor:
     repairs_text: bool = False
     max_tokens: int = 128
     tasks: Sequence[str] = ()
-    future: Imagining | None = None
+    kind: Kind = "base"
     relative: tuple[int, ...] = ()
     trained_delay: int = 0
 
@@ -52,12 +53,11 @@ class FastWamProcessor:
         return (*(size for size in KEY_BUCKETS if size < most), most)
 
     def workload(self) -> Workload:
-        return Workload(self.mosaic, self.key_buckets[-1], self.sampler, self.future)
+        return Workload(self.mosaic, self.key_buckets[-1], self.sampler, self.kind, self.video)
 
     def samples(self, observation: Observation) -> list[Call]:
         call = self.encode(observation)
-        needed = np.isfinite(call.arrays["log_counts"]).sum()
-        return [call._replace(variant=Variant(keys)) for keys in self.key_buckets if keys >= needed]
+        return [call._replace(variant=Variant(keys)) for keys in self.key_buckets]
 
     def token_ids(self, prompt: str) -> Ids:
         ids = _tokenize(self.tokenize, self.template.replace("{task}", prompt), self.repairs_text)

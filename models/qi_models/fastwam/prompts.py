@@ -52,7 +52,9 @@ class PromptCache:
             if not (missing := [ids for ids in prompts if ids not in self._rows]):
                 return None
             if len({*self._waiting, *missing} - self._tasks) > MAX_WAITING:
-                raise RequestError(f"prompt: {MAX_WAITING} new prompts are being encoded; try again")
+                raise RequestError(
+                    f"prompt: {MAX_WAITING} new prompts are being encoded; try again", "unavailable"
+                )
             if not self._waiting:
                 threading.Thread(target=self._work, name="qi-prompts", daemon=True).start()
             futures = [self._waiting.setdefault(ids, self._next) for ids in missing]
@@ -74,7 +76,9 @@ class PromptCache:
                 encoded = dict(zip(batch, self._encoder(batch), strict=True))
             except Exception as error:
                 log.error("The text encoder failed: %s", first_line(error))
-                failure = RequestError("prompt: the text encoder failed; the server's log has the cause")
+                failure = RequestError(
+                    "prompt: the text encoder failed; the server's log has the cause", "unavailable"
+                )
             for rows in encoded.values():
                 rows.flags.writeable = False
             with self._lock:

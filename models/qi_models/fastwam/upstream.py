@@ -10,20 +10,19 @@ from torch import Tensor
 
 from qi_models.errors import LoadError
 from qi_models.fastwam.mosaic import Mosaic
-from qi_models.fastwam.network import Imagining, draw_noise
 from qi_models.fastwam.parts import Parts, find_parts
 from qi_models.fastwam.processor import FastWamProcessor
-from qi_models.fastwam.shared import Euler, FastWam, Options, Signature, read_robot
-from qi_models.fastwam.shared import FastWamRobot as Robot
 from qi_models.fastwam.tensors import STATE, Sizes, canonical_names, check_sizes
+from qi_models.fastwam.video import VideoPlan, draw_noise
 from qi_models.files import Stored, first_line, read_json, stamp
-from qi_models.interface import Camera
+from qi_models.interface import Camera, Options, Signature
 from qi_models.normalize import Normalizer, check_statistics
+from qi_models.robot import FastWam, Robot, read_robot
+from qi_models.sampler import Euler
 from qi_models.weights import Rows, Tensors, pick, release_pages
 
 STEPS, SHIFT, SEED, STATE_LIMIT = 10, 5.0, 42, 5.0
 STD_EPSILON, LEAST_RANGE = np.float32(1e-8), 1e-4
-FRAMES_PER_LATENT = 4
 STATISTICS = "dataset_stats.json"
 
 
@@ -47,6 +46,8 @@ class PickledTensors:
     """Read with `weights_only`, which runs no code. The file is mapped, not loaded."""
 
     def __init__(self, path: Path) -> None:
+        if not path.is_file():
+            raise LoadError(f"{path} is missing; a .pt checkpoint must be a file on this machine")
         self.files: Sequence[Path] = [path]
         self._stamp = stamp(self.files)
         try:
@@ -118,21 +119,20 @@ def make_processor(
         shape,
         robot,
         fixed_noise=draw_noise(shape, SEED).numpy(),
-        switches=tuple(robot.actions.names.index(name) for name in training.grippers),
+        switches=tuple(index for index, name in enumerate(robot.actions.names) if name in training.grippers),
     )
-    frames = training.video_frames // FRAMES_PER_LATENT
-    future = Imagining(options.variant == "joint", frames, training.video_shift, SEED)
     return FastWamProcessor(
         signature,
         Mosaic(tuple(training.tiles.values()), quantized=True, crops=training.resize == "crop"),
         Euler(STEPS, shape, shift=SHIFT),
+        VideoPlan(training.video_frames, training.video_shift, SEED),
         parts.tokenize,
         parts.encoder,
         state,
         actions,
         STATE_LIMIT,
         repairs_text=True,
-        future=future if options.variant in ("joint", "idm") else None,
+        kind=options.variant or "base",
     )
 
 

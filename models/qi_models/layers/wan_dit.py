@@ -9,7 +9,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from qi_kernels.ops import Stream, Weight
-from qi_models.layers.wan_ops import add_linear_centered, attend_counted, normed_qkv
 from qi_models.weights import Loader, Shapes, with_biases
 
 BASE = 10_000
@@ -79,25 +78,32 @@ class Layer(NamedTuple):
     down: Weight
 
 
+class Context(NamedTuple):
+    """What the cross-attention reads."""
+
+    cache: Tensor
+    """[layers, batch, keys, 2, heads, head_dim]"""
+    log_counts: Tensor
+    """[batch, keys in use]"""
+
+
 class Pass(NamedTuple):
     """Tokens that attend to all of `cache`, whose last positions are their own."""
 
     cache: Tensor
     """[layers, batch, positions, 2, heads, head_dim]"""
     angles: Tensor
-    log_counts: Tensor
-    """Of the context's keys in use."""
+    context: Context
     moment: int
     keys_only: bool = False
     """Nothing reads the output, so the last layer ends at its keys and values."""
 
 
 class WanDit:
-    def __init__(
-        self, load: Loader, sizes: DitSizes, times: Sequence[float], max_keys: int, has_head: bool = True
-    ) -> None:
+    def __init__(self, load: Loader, sizes: DitSizes, times: Sequence[float], has_head: bool = True) -> None:
         """Without `has_head`, every pass is `keys_only`, and what that leaves unused is not loaded."""
         ops = self.ops = load.ops
+        self.sizes = sizes
         angles = (
             torch.tensor(times, dtype=torch.float32)[:, None] * 1000 * _frequencies(sizes.time_width // 2)
         )
@@ -122,42 +128,43 @@ class WanDit:
         self.cross_scales = [block.floats("norm3.weight") for block in whole]
         self.cross_kv = [load.hold(_load_cross_kv, block / "cross_attn") for block in whole]
         self.text_in, self.text_out = (ops.pack(*load.affine(f"text_embedding.{n}")) for n in (0, 2))
-        self.context = torch.zeros(
-            len(whole), 1, max_keys, 2, sizes.heads, sizes.head_dim, device=ops.device, dtype=ops.dtype
-        )
         self.final_scale = torch.ones_like(self.times)
         """Of the norm before the head, for the owner of such a head to replace."""
 
-    def read_context(self, rows: Tensor, depth: int | None = None) -> None:
+    def new_cache(self, positions: int) -> Tensor:
+        shape = (self.sizes.depth, 1, positions, 2, self.sizes.heads, self.sizes.head_dim)
+        return torch.zeros(shape, device=self.ops.device, dtype=self.ops.dtype)
+
+    def read_context(self, rows: Tensor, context: Context, depth: int | None = None) -> None:
         """Makes every layer's keys and values of the text encoder's rows."""
         rows = self.ops.linear(self.ops.linear(rows, self.text_in, "gelu"), self.text_out)
-        for held, cache in zip(self.cross_kv[:depth], self.context, strict=False):
-            normed_qkv(self.ops, rows, *held(), None, cache[:, : rows.shape[1]])
+        for held, cache in zip(self.cross_kv[:depth], context.cache, strict=False):
+            self.ops.normed_qkv(rows, *held(), None, cache[:, : rows.shape[1]])
 
     def embed(self, tokens: Tensor, weight: Weight, moment: int) -> Stream:
-        return add_linear_centered(self.ops, None, tokens, weight, self.modulations[0].scale[moment])
+        return self.ops.add_linear_centered(None, tokens, weight, self.modulations[0].scale[moment])
 
     def __call__(self, stream: Stream, at: Pass, depth: int | None = None) -> Stream:
         """With `depth`, only so many layers come before the last."""
         ops, moment, own = self.ops, at.moment, len(at.angles)
-        last = len(self.qkv) - 1
+        last, log_counts = len(self.qkv) - 1, at.context.log_counts
         for index in [*range(last)[:depth], last]:
             (qkv, scales), cache, is_last = self.qkv[index](), at.cache[index], index == last
-            q = normed_qkv(ops, stream, qkv.at(moment), scales, at.angles, cache[:, -own:])
+            q = ops.normed_qkv(stream, qkv.at(moment), scales, at.angles, cache[:, -own:])
             if is_last and at.keys_only:
                 break
             layer, (first, second) = self.layers[index](), self.modulations[2 * index : 2 * index + 2]
             mixed = ops.attend(q, cache[:, :, 0], cache[:, :, 1])
-            stream = add_linear_centered(
-                ops, stream.values, mixed, layer.out, self.cross_scales[index], first.gate[moment]
+            stream = ops.add_linear_centered(
+                stream.values, mixed, layer.out, self.cross_scales[index], first.gate[moment]
             )
-            k, v = self.context[index, :, : at.log_counts.shape[1]].unbind(2)
-            mixed = attend_counted(ops, ops.linear(stream, layer.cross_q), k, v, at.log_counts)
-            stream = add_linear_centered(ops, stream.values, mixed, layer.cross_out, second.scale[moment])
+            k, v = at.context.cache[index, :, : log_counts.shape[1]].unbind(2)
+            mixed = ops.attend_counted(ops.linear(stream, layer.cross_q), k, v, log_counts)
+            stream = ops.add_linear_centered(stream.values, mixed, layer.cross_out, second.scale[moment])
             hidden = ops.linear(stream, layer.up.at(moment), "gelu")
             following = self.final_scale if is_last else self.modulations[2 * index + 2].scale
-            stream = add_linear_centered(
-                ops, stream.values, hidden, layer.down, following[moment], second.gate[moment]
+            stream = ops.add_linear_centered(
+                stream.values, hidden, layer.down, following[moment], second.gate[moment]
             )
         return stream
 

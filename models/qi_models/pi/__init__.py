@@ -18,6 +18,7 @@ from qi_models.pi.processor import PiProcessor
 from qi_models.pi.random import FULL, TINY, random_processor, random_tensors
 from qi_models.pi.tensors import EXPERT, canonical_name, canonical_names, check_sizes
 from qi_models.robot import is_file, read_robot
+from qi_models.sampler import reused_steps
 from qi_models.weights import Loader, RandomTensors, TensorFile, Tensors
 
 log = logging.getLogger(__name__)
@@ -69,6 +70,8 @@ def _open_jax(folder: Path, options: Options) -> Model:
 
 
 def _model(tensors: Tensors, processor: PiProcessor, options: Options, format: str) -> Model:
+    if options.variant or options.shift or options.predict_frames:
+        raise LoadError(f"variant, shift and predict_frames are not for {processor.sizes.family}")
     sizes, signature = processor.sizes, processor.signature.with_optional(options.optional_cameras)
     if signature.action_dim > sizes.action_width or (
         sizes.family == "pi0" and signature.state_dim > sizes.state_width
@@ -88,10 +91,12 @@ def _model(tensors: Tensors, processor: PiProcessor, options: Options, format: s
         state_range=processor.joints.state_range(processor.state_normalizer.usual),
         action_range=processor.action_normalizer.usual,
     )
-    processor = replace(processor, signature=signature, steps=options.steps or processor.steps)
+    steps = options.steps or processor.steps
+    reused = reused_steps(options.dit_cache, steps)
+    processor = replace(processor, signature=signature, steps=steps, reused=reused)
 
     def build(ops: Ops, resident: bool = True, on_read: Callable[[int, int], None] | None = None) -> Network:
         return PiNetwork(Loader(tensors, ops, resident, on_read, (EXPERT,)), sizes, processor.workload())
 
     parameters, random = sizes.resident_parameters(), isinstance(tensors, RandomTensors)
-    return Model(sizes.family, processor, build, parameters, processor.steps, random, format, tensors.files)
+    return Model(sizes.family, processor, build, parameters, steps, random, format, tensors.files, reused)

@@ -15,7 +15,7 @@ from qi_models.pi import prompt
 from qi_models.pi.processor import PiProcessor
 from qi_models.pi.tensors import Sizes
 from qi_models.robot import Count, read_robot
-from qi_models.tokenizer import find_tokenizer
+from qi_models.tokenizer import locate_tokenizer, read_tokenizer
 
 TOKENIZE = "tokenizer_processor"
 PROMPT_STEPS = {"pi05": "pi05_prepare_state_tokenizer_processor_step", "pi0": "pi0_new_line_processor"}
@@ -98,7 +98,9 @@ def read_processor(folder: Path, sizes: Sizes, options: Options) -> PiProcessor:
         sizes,
         signature,
         Canvas(side, sizes.vision.patch, pad=-3.0 if is_04 else -1.0, quantized=False),
-        find_tokenizer(options.tokenizer, folder, tokenizing.tokenizer_name, TOKENIZER_FILES),
+        read_tokenizer(
+            locate_tokenizer(options.tokenizer, folder, tokenizing.tokenizer_name, TOKENIZER_FILES)
+        ),
         prompt_format,
         tokenizing.max_length,
         state,

@@ -18,7 +18,7 @@ from qi_models.pi.lerobot import EMPTY_CAMERA, TOKENIZER_FILES, check_fit
 from qi_models.pi.processor import PiProcessor
 from qi_models.pi.tensors import Sizes
 from qi_models.robot import Count, read_robot
-from qi_models.tokenizer import find_tokenizer
+from qi_models.tokenizer import locate_tokenizer, read_tokenizer
 from qi_models.weights import TensorFile
 
 EPSILON = 1e-8
@@ -72,7 +72,7 @@ def read_processor(folder: Path, sizes: Sizes, options: Options) -> PiProcessor:
         sizes,
         Signature(cameras, (STATE,), *dims, (config.n_action_steps, sizes.action_width), robot),
         Canvas(sizes.image_side, sizes.vision.patch, pad=-1.0, quantized=False),
-        find_tokenizer(options.tokenizer, folder, prompt.PALIGEMMA, TOKENIZER_FILES),
+        read_tokenizer(locate_tokenizer(options.tokenizer, folder, prompt.PALIGEMMA, TOKENIZER_FILES)),
         prompt.lerobot_task,
         config.tokenizer_max_length,
         state,

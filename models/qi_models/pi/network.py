@@ -3,19 +3,20 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from qi_kernels.frames import Canvas
-from qi_kernels.ops import Span
+from qi_kernels.ops import Span, pick
 from qi_models.interface import Stage
 from qi_models.layers.gemma import Context, Gemma, plain_norms, rotary_angles
 from qi_models.layers.siglip import Siglip
 from qi_models.pi.embedding import Pi0Embedding, Pi05Embedding, embed_times
 from qi_models.pi.tensors import EMBEDDING, EXPERT, LANGUAGE, PROJECTOR, VISION, Sizes
-from qi_models.sampler import Euler, Moment
+from qi_models.sampler import Euler, Moment, StepCache
 from qi_models.weights import Loader
 
 BRIEF_DEPTH = 3
@@ -79,7 +80,7 @@ class PiNetwork:
 
     def stages(self, inputs: Mapping[str, Tensor], variant: Variant, brief: bool = False) -> dict[str, Stage]:
         depth = BRIEF_DEPTH if brief else None
-        length = inputs["prefix_length"]
+        length, step_cache = inputs["prefix_length"], StepCache(self.ops, self.sampler)
 
         def vision(frames: Tensor) -> Tensor:
             patches = self.ops.patchify(frames, variant.views, self.workload.canvas)
@@ -105,9 +106,9 @@ class PiNetwork:
             context = Context(
                 self.cache[:, :, : self._positions(variant)], place, Span(length, end), lead, moment
             )
-            return self.ops.linear(
-                self.expert(stream, context, BRIEF_EXPERT_DEPTH if brief else None), self.head.at(moment)
-            )[:, lead:]
+            blocks = partial(self.expert, context=context, depth=BRIEF_EXPERT_DEPTH if brief else None)
+            stream = step_cache.run(step, stream, blocks, pick(self.expert.norms[-1].scale, moment))
+            return self.ops.linear(stream, self.head.at(moment))[:, lead:]
 
         def action(_: Tensor) -> Tensor:
             return self.sampler.sample(self.ops, velocity, inputs, BRIEF_STEPS if brief else None)

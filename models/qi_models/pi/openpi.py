@@ -18,7 +18,7 @@ from qi_models.pi.joints import AlohaJoints, Joints, UnitreeJoints
 from qi_models.pi.processor import PiProcessor
 from qi_models.pi.tensors import Sizes
 from qi_models.robot import BUILT_IN, Count, Openpi, Robot, is_file, read_robot
-from qi_models.tokenizer import Tokenizer, find_tokenizer
+from qi_models.tokenizer import Tokenizer, locate_tokenizer, read_tokenizer
 
 SLOTS = ("base_0_rgb", "left_wrist_0_rgb", "right_wrist_0_rgb")
 CONVENTIONS = {"none": Joints, "aloha": AlohaJoints, "unitree_g1": UnitreeJoints}
@@ -83,7 +83,7 @@ def find_robot(preset: str | None, family: str) -> Robot:
         return robot
     name = preset if preset in CONFIGS else f"{family}_{preset}"
     if name not in CONFIGS or not name.startswith(f"{family}_"):
-        choices = ", ".join([*BUILT_IN, *(name for name in CONFIGS if name.startswith(f"{family}_"))])
+        choices = ", ".join([*_built_in(), *(name for name in CONFIGS if name.startswith(f"{family}_"))])
         fault = f"--preset {preset} does not fit" if preset else "--preset is needed for"
         raise LoadError(
             f"{fault} this {family} model in openpi's format; choose from {choices}, or FILE.toml"
@@ -103,7 +103,9 @@ def read_processor(folder: Path, sizes: Sizes, options: Options) -> PiProcessor:
         for key, names in (("state", robot.state_names), ("actions", robot.actions.names))
     )
     download = partial(buckets.fetch, TOKENIZER, options.cache_dir)
-    tokenizer = find_tokenizer(options.tokenizer, folder, prompt.PALIGEMMA, TOKENIZER_FILES, download)
+    tokenizer = read_tokenizer(
+        locate_tokenizer(options.tokenizer, folder, prompt.PALIGEMMA, TOKENIZER_FILES, download)
+    )
     return make_processor(robot, sizes, tokenizer, state, actions)
 
 
@@ -155,6 +157,10 @@ def _with_recorded_horizon(robot: Robot, folder: Path, family: str) -> Robot:
     return robot.trained_with(horizon=horizon)
 
 
+def _built_in() -> dict[str, Openpi]:
+    return {name: training for name in BUILT_IN if (training := read_robot(name).openpi)}
+
+
 def _find_statistics(assets: Path, robot: Robot, chosen: str | None) -> Path:
     found = {
         path.parent.relative_to(assets).as_posix(): path for path in sorted(assets.rglob("norm_stats.json"))
@@ -164,7 +170,7 @@ def _find_statistics(assets: Path, robot: Robot, chosen: str | None) -> Path:
         return found[wanted]
     if len(found) == 1:
         # A fine-tune's one set is named after its own data. A stock set means that the preset is wrong.
-        stock = {SIMULATION, *(_training(read_robot(name)).statistics for name in BUILT_IN)}
+        stock = {SIMULATION, *(training.statistics for training in _built_in().values())}
         if not wanted or not (chosen or is_file(robot.name) or stock & set(found)):
             return found.popitem()[1]
     missing = (

@@ -37,6 +37,7 @@ class PiProcessor:
     """The actions that are offsets from the state."""
     joints: Joints = field(default_factory=Joints)
     steps: int = 10
+    reused: tuple[int, ...] = ()
     periods: tuple[float, float] = (0.004, 4.0)
     trained_delay: int = 0
     centered: bool = True
@@ -44,7 +45,9 @@ class PiProcessor:
 
     @cached_property
     def sampler(self) -> Euler:
-        return Euler(self.steps, self.signature.noise_shape, clamps=self.trained_delay > 0)
+        return Euler(
+            self.steps, self.signature.noise_shape, clamps=self.trained_delay > 0, reused=self.reused
+        )
 
     @cached_property
     def token_buckets(self) -> tuple[int, ...]:

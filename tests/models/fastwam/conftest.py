@@ -1,13 +1,9 @@
 import shutil
 from functools import cache
 
-import numpy as np
 import pytest
 
-from qi_models import fastwam
-from qi_models.fastwam.shared import Options
 from qi_server import Policy
-from qi_server.settings import PolicySettings
 from scripts.fastwam_recordings import COMMITTED, PARTS, PICKLE, restore
 from scripts.recordings import draw_observation, read_cases
 from tests.models.conftest import Checkpoint
@@ -26,18 +22,7 @@ class Recorded(Checkpoint):
         settings = (
             {"cache_dir": self.cache, "tasks": [*tasks, "fold the towel"]} | self.case.settings | settings
         )
-        model = fastwam.open_checkpoint(self.path, Options(**settings))
-        model.learn_prompts([*settings["tasks"], "wait"])
-        policy = Policy(model, PolicySettings(device="cpu"))
-        infer, signature = policy.infer, model.processor.signature
-
-        def with_fixed_noise(observation):
-            reply, switches = infer({"noise": signature.fixed_noise} | observation), [*signature.switches]
-            reply["actions"][:, switches] = np.sign(reply["actions"][:, switches])
-            return reply
-
-        policy.infer = with_fixed_noise
-        return policy
+        return Policy.load(self.path, device="cpu", **settings)
 
 
 @pytest.fixture(scope="session")

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from scripts.fastwam_recordings import COMMITTED
+from scripts.fastwam_recordings import COMMITTED, VIDEO, thin_out
 from scripts.recordings import TOLERANCE, draw_observation, read_cases
 
 UPSTREAM = [
@@ -39,6 +39,7 @@ def test_the_cases_reach_every_graph_and_a_prompt_without_padding(recorded):
     observations = [policy.reader.read(draw_observation(case.outline, case.name)) for case in saved.cases]
     processor = policy.model.processor
     assert {processor.encode(each).variant.keys for each in observations} == {*processor.key_buckets}
+    assert [call.variant.keys for call in processor.samples(observations[-1])] == [*processor.key_buckets]
     assert len(saved.cases[-1].tokens) == processor.max_tokens
 
 
@@ -60,3 +61,16 @@ def test_the_variant_and_the_shift_matter(recorded, change):
     (joint,) = (case for case in saved.cases if case.name == "joint")
     actions = saved.load(**joint.settings | change).infer(draw_observation(joint.outline, "joint"))["actions"]
     assert np.abs(actions - joint.actions)[:, :-1].max() > 50 * TOLERANCE
+
+
+@pytest.mark.parametrize("name", ["lerobot", "lerobot-custom", "upstream-libero"])
+def test_predicted_frames_equal_the_training_stacks_and_change_no_action(recorded, name):
+    saved = recorded(name)
+    case, expected = saved.cases[-1], np.load(COMMITTED / name / VIDEO).astype(int)
+    policy = saved.load(**case.settings, predict_frames=True)
+    errors = abs(thin_out(policy.predict_frames(draw_observation(case.outline, case.name))) - expected)
+    # A value at the edge of a level may fall to either side.
+    assert errors.max() <= 1 and errors.mean() < 0.01
+    assert_equal(policy, case)
+    other = thin_out(policy.predict_frames(draw_observation(case.outline, "other")))
+    assert (abs(other - expected).mean((1, 2, 3)) > 1).all()
