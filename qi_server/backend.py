@@ -9,7 +9,7 @@ from typing import Any
 import psutil
 import torch
 
-from qi_kernels.device import Gpu, prefer_shared_memory
+from qi_kernels.device import OLDEST_CAPABILITY, Gpu, prefer_shared_memory
 from qi_kernels.ops import Ops
 from qi_models.errors import LoadError
 from qi_server.settings import PolicySettings
@@ -39,7 +39,7 @@ class Backend:
         from qi_kernels.tuned import TunedOps  # A CPU build of torch has no Triton.
 
         gpu = Gpu.current(settings.sms, settings.kernels == "portable")
-        if gpu.capability < 80:
+        if gpu.capability < OLDEST_CAPABILITY:
             raise LoadError(f"{gpu.name} is older than Ampere, which the kernels need; use --device cpu")
         if gpu.dependent_launch:
             prefer_shared_memory()

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 from typer import Option
 
-from qi_server.bench.command import bench
+from qi_server.commands.bench import bench
 from qi_server.commands.doctor import doctor
 from qi_server.commands.inspect import inspect
 from qi_server.commands.verify import verify

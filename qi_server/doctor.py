@@ -19,6 +19,7 @@ import psutil
 import pynvml
 import torch
 
+from qi_kernels.device import OLDEST_CAPABILITY, Gpu
 from qi_kernels.ops import Ops
 from qi_models.files import first_line
 from qi_models.interface import Options
@@ -28,7 +29,7 @@ from qi_server.backend import WORKING_SHARE, Backend
 from qi_server.policy import OLDEST_TORCH
 from qi_server.settings import PolicySettings
 
-OLDEST_TRITON, OLDEST_GPU, OLDEST_L4T = (3, 5), 80, 36
+OLDEST_TRITON, OLDEST_L4T = (3, 5), 36
 NODES = ("nvidiactl", "nvidia-uvm", "nvidia[0-9]*")
 JETSON_NODES = (*NODES, "nvmap", "nvhost-gpu", "nvhost-ctrl-gpu", "nvgpu/igpu0/ctrl", "dri/renderD*")
 TORCH_BUILD = "on JetPack 6 from NVIDIA's Jetson wheel index; on JetPack 7 and desktops, the one for its CUDA"
@@ -73,15 +74,14 @@ def examine() -> Iterator[Finding]:
 
 
 def _examine_gpu() -> Iterator[Finding]:
-    gpu = torch.cuda.get_device_properties(torch.cuda.current_device())
-    capability = 10 * gpu.major + gpu.minor
-    findings = [check_gpu(gpu.name, capability, gpu.multi_processor_count), check_triton(*_triton_versions())]
+    gpu = Gpu.current()
+    findings = [check_gpu(gpu.name, gpu.capability, gpu.sms), check_triton(*_triton_versions())]
     findings += [
         check_compiler(),
         check_cache(Path(os.environ.get("TRITON_CACHE_DIR", "~/.triton")).expanduser()),
     ]
     if findings[1].status != "fail":
-        findings.append(check_ptxas(capability))
+        findings.append(check_ptxas(gpu.capability))
     yield from findings
     if all(finding.status != "fail" for finding in findings):
         yield check_kernel()
@@ -132,7 +132,7 @@ def check_nodes(nodes: list[Path]) -> Iterator[Finding]:
 
 def check_gpu(name: str, capability: int, sms: int) -> Finding:
     remedy = "the kernels need Ampere or newer; use --device cpu"
-    return _finding(capability >= OLDEST_GPU, "GPU", f"{name}, sm_{capability}, {sms} SMs", remedy)
+    return _finding(capability >= OLDEST_CAPABILITY, "GPU", f"{name}, sm_{capability}, {sms} SMs", remedy)
 
 
 def check_triton(version: str | None, wanted: str | None) -> Finding:

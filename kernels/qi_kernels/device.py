@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+OLDEST_CAPABILITY = 80
 CACHE_PREFER_SHARED = 1
 
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
-from qi_kernels.candidates import candidates
+from qi_kernels.candidates import FEW_ROWS, candidates
 from qi_kernels.device import Gpu
 from qi_kernels.frames import Canvas
 from qi_kernels.gpu import attention, flow, matmul, patchify
@@ -162,7 +162,7 @@ class TunedOps(Ops):
     def _join(
         self, partials: Tensor, splits: int, buffers: Buffers, counts: Counts, product: Product
     ) -> Buffers:
-        rows, columns, warps = (1, 256, 2) if counts.rows <= 64 else (4, 512, 4)
+        rows, columns, warps = (1, 256, 2) if counts.rows <= FEW_ROWS else (4, 512, 4)
         grid = (cdiv(counts.rows, rows), cdiv(product.width, columns))
         buffers = self._with_squares(buffers, grid[1], counts)
         sizes = (product, splits, rows, columns, self.gpu.dependent_launch)
