@@ -4,7 +4,9 @@ Activations are [batch, tokens, width]. A bias, gate or scale is [width], or `Pi
 own; those of one operation are all of the same sort.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Literal, NamedTuple
 
 import torch
@@ -15,7 +17,14 @@ from qi_kernels.frames import Canvas, resize
 
 NORM_EPSILON = 1e-6
 PIXEL_EPSILON = 1e-20
-Activation = Literal["none", "gelu", "silu"]
+Activation = Literal["none", "gelu", "exact_gelu", "silu", "relu"]
+ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
+    "none": lambda x: x,
+    "gelu": partial(F.gelu, approximate="tanh"),
+    "exact_gelu": F.gelu,
+    "silu": F.silu,
+    "relu": F.relu,
+}
 
 
 class Picked(NamedTuple):
@@ -52,6 +61,7 @@ class Stream(NamedTuple):
     scaled: Tensor
     squares: Tensor | None = None
     """Sums of squares, in parts. When present, the next projection still has to divide by their root mean."""
+    epsilon: float = NORM_EPSILON
 
 
 class Span(NamedTuple):
@@ -78,8 +88,8 @@ class Ops:
         patches = F.unfold(images, canvas.patch, stride=canvas.patch).transpose(1, 2)
         return F.pad(patches, (0, canvas.patch_width - patches.shape[-1])).to(self.dtype).contiguous()
 
-    def norm(self, values: Tensor, scale: Vector) -> Stream:
-        normed = F.rms_norm(values.float(), values.shape[-1:], eps=NORM_EPSILON) * _values(scale)
+    def norm(self, values: Tensor, scale: Vector, epsilon: float = NORM_EPSILON) -> Stream:
+        normed = F.rms_norm(values.float(), values.shape[-1:], eps=epsilon) * _values(scale)
         return Stream(values.to(self.dtype), normed.to(self.dtype))
 
     def linear(self, x: Tensor | Stream, weight: Weight, activation: Activation = "none") -> Tensor:
@@ -88,50 +98,76 @@ class Ops:
             y = y * weight.scales
         if weight.bias is not None:
             y = y + _values(weight.bias)
-        if activation != "none":
-            y = F.silu(y) if activation == "silu" else F.gelu(y, approximate="tanh")
-        return y.to(self.dtype)
+        return ACTIVATIONS[activation](y).to(self.dtype)
 
-    def gated_linear(self, x: Stream, weight: Weight) -> Tensor:
-        """GELU of the product's first half, times its second half."""
+    def gated_linear(self, x: Stream, weight: Weight, activation: Activation = "gelu") -> Tensor:
+        """The activation of the product's first half, times its second half."""
         gate, up = self.linear(x, weight).chunk(2, -1)
-        return F.gelu(gate, approximate="tanh") * up
+        return ACTIVATIONS[activation](gate) * up
 
     def add_linear(
-        self, residual: Tensor | None, x: Tensor, weight: Weight, scale: Vector, gate: Vector | None = None
+        self,
+        residual: Tensor | None,
+        x: Tensor,
+        weight: Weight,
+        scale: Vector,
+        gate: Vector | None = None,
+        epsilon: float = NORM_EPSILON,
     ) -> Stream:
         """residual + gate * linear(x), and its norm under `scale`."""
         y = self.linear(x, weight)
         if gate is not None:
             y = y * _values(gate)
-        return self.norm(y if residual is None else residual + y, scale)
+        return self.norm(y if residual is None else residual + y, scale, epsilon)
 
-    def rotary_qkv(self, x: Stream, weight: Weight, angles: Tensor, cache: Tensor, span: Span) -> Tensor:
-        """Project to query heads, one key and one value, with RoPE. Returns [batch, tokens, heads, dim].
+    def rotary_qkv(
+        self,
+        x: Stream,
+        weight: Weight,
+        angles: Tensor,
+        cache: Tensor,
+        span: Span,
+        scales: Tensor | None = None,
+    ) -> Tensor:
+        """Project to query heads, keys and values, with RoPE. Returns [batch, tokens, heads, dim].
 
-        `angles` is [2, positions, dim / 2], cosines then sines. Key and value go into `cache`, which is
-        [batch, positions, 2, dim].
+        `angles` is [2, positions, dim / 2], cosines then sines. Keys and then values go into `cache`, which
+        is [batch, positions, 2 * key heads, dim]; there may be none. With `scales`, [heads + key heads, dim],
+        each query and key first gets an RMS norm.
         """
         heads = self.linear(x, weight).unflatten(-1, (-1, cache.shape[-1]))
-        batch, tokens = heads.shape[:2]
+        (batch, tokens, count), key_heads = heads.shape[:3], cache.shape[2] // 2
+        turned, values = heads.split([count - key_heads, key_heads], 2)
+        if scales is not None:
+            turned = F.rms_norm(turned.float(), turned.shape[-1:], eps=NORM_EPSILON) * scales
         positions = span.starts[:, None] + span.offset + torch.arange(tokens, device=self.device)
         cos, sin = angles[:, positions, None]
-        low, high = heads[:, :, :-1].chunk(2, -1)
+        low, high = turned.chunk(2, -1)
         turned = torch.cat([low * cos - high * sin, high * cos + low * sin], -1).to(self.dtype)
-        requests = torch.arange(batch, device=self.device)[:, None]
-        cache[requests, positions] = torch.stack([turned[:, :, -1], heads[:, :, -1]], 2)
-        return turned[:, :, :-1]
+        queries, keys = turned.split([count - 2 * key_heads, key_heads], 2)
+        cache[torch.arange(batch, device=self.device)[:, None], positions] = torch.cat([keys, values], 2)
+        return queries
 
-    def attend(self, q: Tensor, k: Tensor, v: Tensor, seen: Span | None = None, lead: int = 0) -> Tensor:
+    def attend(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        seen: Span | None = None,
+        lead: int = 0,
+        causal: Span | None = None,
+    ) -> Tensor:
         """Attention over [batch, tokens, heads, dim], to all keys or to those before `seen`.
 
-        The first `lead` queries do not see the keys of the other queries, which come last.
+        The first `lead` queries do not see the keys of the other queries, which come last. With `causal`,
+        where the queries stand, each also sees all keys up to its own. Both need `seen`.
         """
         mask = None
         if seen is not None:
-            tokens = q.shape[1]
-            hidden = (torch.arange(tokens, device=self.device) < lead) * (tokens - lead)
-            limits = seen.starts[:, None] + seen.offset - hidden
+            tokens = torch.arange(q.shape[1], device=self.device)
+            limits = seen.starts[:, None] + seen.offset - (tokens < lead) * (len(tokens) - lead)
+            if causal is not None:
+                limits = limits.maximum(causal.starts[:, None] + causal.offset + tokens + 1)
             mask = (torch.arange(k.shape[1], device=self.device) < limits[..., None])[:, None]
             # What an earlier call left beyond the limit may be NaN, which a zero weight does not remove.
             k, v = (torch.where(mask[:, 0, -1, :, None, None], t, 0) for t in (k, v))
@@ -139,11 +175,17 @@ class Ops:
         return F.scaled_dot_product_attention(q, k, v, mask, enable_gqa=True).transpose(1, 2).flatten(2)
 
     def add_linear_centered(
-        self, residual: Tensor | None, x: Tensor, weight: Weight, scale: Vector, gate: Vector | None = None
+        self,
+        residual: Tensor | None,
+        x: Tensor,
+        weight: Weight,
+        scale: Vector,
+        gate: Vector | None = None,
+        epsilon: float = NORM_EPSILON,
     ) -> Stream:
         """As `add_linear`, under a layer norm. A gate for each step rules out centring at load."""
         values = self.add_linear(residual, x, weight, scale, gate).values
-        normed = F.layer_norm(values.float(), values.shape[-1:], eps=NORM_EPSILON) * _values(scale)
+        normed = F.layer_norm(values.float(), values.shape[-1:], eps=epsilon) * _values(scale)
         return Stream(values, normed.to(self.dtype))
 
     def normed_qkv(

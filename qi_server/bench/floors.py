@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from qi_kernels.frames import Canvas
-from qi_kernels.ops import Activation, Ops, Span, Stream, Weight
+from qi_kernels.ops import Activation, Ops, Stream, Weight
 from qi_models.interface import Model, Variant
 
 
@@ -46,7 +46,7 @@ class _CountingOps(Ops):
         self.work.append(Work(2 * inputs.numel() * width, weight.matrix.nbytes))
         return inputs.new_empty(*inputs.shape[:-1], width)
 
-    def attend(self, q: Tensor, k: Tensor, v: Tensor, seen: Span | None = None, lead: int = 0) -> Tensor:
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, *arguments: Any, **options: Any) -> Tensor:
         self.work.append(Work(4 * q.numel() * k.shape[1], k.nbytes + v.nbytes))
         return q.flatten(2)
 
