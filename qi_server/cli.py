@@ -12,11 +12,13 @@ from qi_server.commands.doctor import doctor
 from qi_server.commands.inspect import inspect
 from qi_server.commands.verify import verify
 from qi_server.options import (
+    ActionTokenizer,
     AsJson,
     BaseModel,
     Config,
     Device,
     DitCache,
+    Embodiment,
     Kernels,
     LeRobotVersion,
     Model,
@@ -59,6 +61,8 @@ def serve(
     lerobot_version: LeRobotVersion = None,
     statistics: Statistics = None,
     base_model: BaseModel = None,
+    embodiment: Embodiment = None,
+    action_tokenizer: ActionTokenizer = None,
     variant: Variant = None,
     shift: Shift = None,
     dit_cache: DitCache = None,

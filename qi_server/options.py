@@ -37,6 +37,8 @@ BaseModel = Annotated[
     str | None,
     Option(help="The base of a PEFT adapter, where it is not at the place that the adapter names."),
 ]
+Embodiment = Annotated[str | None, Option(help="GR00T: the embodiment's tag, if the checkpoint has several.")]
+ActionTokenizer = Annotated[Path | None, Option(help="pi0-FAST: the folder of its FAST tokenizer.")]
 Variant = Annotated[str | None, Option(help="base, joint or idm: which a FastWAM .pt was trained as.")]
 Shift = Annotated[float | None, Option(help="The shift of FastWAM's step schedule, which a .pt needs.")]
 DitCache = Annotated[

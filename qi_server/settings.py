@@ -49,6 +49,8 @@ class PolicySettings(BaseModel):
     lerobot_version: Literal["0.4", "0.5"] | None = None
     statistics: str | None = None
     base_model: str | None = None
+    embodiment: str | None = None
+    action_tokenizer: UserPath | None = None
     dit_cache: bool | list[int] = False
     tasks: Annotated[list[str], Field(max_length=256)] = []
     variant: Literal["base", "joint", "idm"] | None = None
@@ -84,6 +86,7 @@ class ServerSettings(BaseModel):
     stall_seconds: Positive | None = None
     record: UserPath | None = None
     record_mb: PositiveInt = 2000
+    poll_ms: Annotated[float, Field(ge=0, le=10**9)] = 100
     cpus: list[NonNegativeInt] = []
     realtime_priority: Annotated[int, Field(ge=1, le=99)] | None = None
 

@@ -47,6 +47,10 @@ class _Controller:
     def report(self) -> Report:
         return self._planner.report()
 
+    def upcoming(self) -> list[Action]:
+        """The actions of the next ticks, unless another chunk comes."""
+        return self._planner.upcoming()
+
     def reset(self, seed: int | None = None) -> None:
         """Starts an episode. No action that is queued or being computed will be played."""
         self._planner.reset()
@@ -72,7 +76,9 @@ class _Controller:
                 raise Refused(f"the server came back with another {key}: {self._server.get(key)}")
         return self._planner.wants_observation(now)
 
-    def _send(self, observation: Observation, observed: float) -> None:
+    def _send(self, observation: Observation | None, observed: float) -> None:
+        if observation is None:
+            return
         # The server remembers the prompt too, but not over a restart.
         self._prompt = wire.prompt_fields(observation) or self._prompt
         id, age_ms = next(self._ids), 1e3 * (perf_counter() - observed)
@@ -101,7 +107,7 @@ class AsyncController(_Controller):
         await self._link.stop()
 
     async def next_action(
-        self, observe: Observation | Callable[[], Observation | Awaitable[Observation]]
+        self, observe: Observation | Callable[[], Observation | Awaitable[Observation | None] | None]
     ) -> Action | None:
         """As `Controller.next_action`."""
         if self._wants_observation(now := perf_counter()):
@@ -130,10 +136,11 @@ class Controller(_Controller):
         self._thread.join()
         self._loop.close()
 
-    def next_action(self, observe: Observation | Callable[[], Observation]) -> Action | None:
+    def next_action(self, observe: Observation | Callable[[], Observation | None]) -> Action | None:
         """Call it once a tick, and play what it returns. None means that the robot has to hold.
 
-        A function is only called on the ticks that need an observation. Raises `Refused`.
+        A function is only called on the ticks that need an observation, and may return None if it has none.
+        Raises `Refused`.
         """
         if self._wants_observation(now := perf_counter()):
             self._send(observe() if callable(observe) else observe, now)

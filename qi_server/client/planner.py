@@ -126,21 +126,31 @@ class Planner:
         if not self._queue:
             self._counts["stalls"] += self._played > 0
             return None
-        action = planned = self._queue.popleft()
-        if self._last is not None:
-            action = planned.clip(self._last - self._step, self._last + self._step)
-            self._counts["limited"] += bool((action != planned).any())
+        planned = self._queue.popleft()
+        action = self._within_step(self._last, planned)
+        self._counts["limited"] += bool((action != planned).any())
         self._last, self._played_at = action, now
         self._played += 1
         self._due += 1 / self._pacing.rate_hz
         self._counts["actions"] += 1
         return action.copy()
 
+    def upcoming(self) -> list[Action]:
+        """What `play` will give, unless another chunk comes."""
+        actions, last = [], self._last
+        for planned in self._queue:
+            last = self._within_step(last, planned)
+            actions.append(last.copy())
+        return actions
+
     def report(self) -> Report:
         stages = zip(*self._timings or [(math.nan,) * 6], strict=True)
         values: list[Any] = [statistics.median(stage) for stage in stages]
         values.append(max(self._delays, default=None))
         return Report._make(values + [self._counts[name] for name in Report._fields[len(values) :]])
+
+    def _within_step(self, last: Action | None, planned: Action) -> Action:
+        return planned if last is None else planned.clip(last - self._step, last + self._step)
 
     def _delay(self) -> int:
         return min(max(self._delays, default=self._horizon // 2), self._max_delay)

@@ -24,6 +24,8 @@ def bench(
     lerobot_version: options.LeRobotVersion = None,
     statistics: options.Statistics = None,
     base_model: options.BaseModel = None,
+    embodiment: options.Embodiment = None,
+    action_tokenizer: options.ActionTokenizer = None,
     variant: options.Variant = None,
     shift: options.Shift = None,
     dit_cache: options.DitCache = None,

@@ -3,9 +3,11 @@ import json
 import typer
 
 from qi_server.options import (
+    ActionTokenizer,
     AsJson,
     BaseModel,
     Config,
+    Embodiment,
     LeRobotVersion,
     Model,
     Preset,
@@ -25,6 +27,8 @@ def inspect(
     lerobot_version: LeRobotVersion = None,
     statistics: Statistics = None,
     base_model: BaseModel = None,
+    embodiment: Embodiment = None,
+    action_tokenizer: ActionTokenizer = None,
     variant: Variant = None,
     shift: Shift = None,
     as_json: AsJson = False,

@@ -175,3 +175,11 @@ def test_an_arm_with_100_ms_of_delay_never_stalls_and_jumps_less_with_chunking()
 
     (at_a_seam, anywhere), (without, _) = largest_jump(True), largest_jump(False)
     assert at_a_seam <= anywhere < without / 2
+
+
+def test_upcoming_actions_are_those_that_get_played():
+    loop = Loop(12, [1, 100], metadata={"action_step": [1, 0.5]})
+    loop.run(3)
+    upcoming = [tuple(action) for action in loop.planner.upcoming()]
+    assert upcoming[-1] == (0, 5.5)
+    assert loop.run(len(upcoming) + 1) == [*upcoming, None]
