@@ -8,6 +8,7 @@ from time import perf_counter
 from typing import Any, NamedTuple
 
 from qi_models.interface import Floats, Observation, Variant
+from qi_server.motion import Motion
 from qi_server.noise import Noise
 from qi_server.staging import Slot
 
@@ -36,6 +37,17 @@ class Request:
 
     def __exit__(self, *_: object) -> None:
         self.free_slots.put(self.slot)
+
+
+class Flight(NamedTuple):
+    """A request whose network has been launched."""
+
+    request: Request
+    message: Mapping[str, Any]
+    motion: Motion
+    far_state: bool
+    started: float
+    launched: float
 
 
 class Chunk(NamedTuple):

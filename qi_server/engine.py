@@ -20,6 +20,8 @@ class Engine:
     def __init__(self, network: Network, backend: Backend, max_frames: int, slots: int = 1) -> None:
         self.network, self.backend = network, backend
         self.graphs: dict[Variant, torch.cuda.CUDAGraph] = {}
+        self.is_polled = False
+        """Whether `launch` and `is_done` do the work between them. Neither then waits for the device."""
         block = Block(network, max_frames)
         memory = torch.empty(block.size, dtype=torch.uint8, device=backend.ops.device)
         ahead_bytes = max_frames * AHEAD_BYTES if backend.gpu and slots > 1 else 0
@@ -43,6 +45,10 @@ class Engine:
         if self.graphs:
             self.graphs[variant].replay()
             self._is_launched = True
+
+    def is_done(self) -> bool:
+        """Whether `run` would return at once, after a launch."""
+        return self.backend.stream.query()
 
     def run(self, variant: Variant) -> Floats:
         """The network's output for what was last uploaded."""
@@ -88,3 +94,4 @@ class Engine:
             self.upload(call)
             graph = self.graphs[call.variant] = capture(partial(self.run_eagerly, call.variant), graph)
             self.run(call.variant)
+        self.is_polled = True

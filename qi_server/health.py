@@ -1,7 +1,6 @@
 """Whether the engine does its work. /readyz and systemd's watchdog both ask here."""
 
 import logging
-from threading import get_ident
 from time import perf_counter
 
 from qi_models.errors import RequestError
@@ -14,7 +13,7 @@ class Health:
         self.in_doubt = False
         """A call went wrong, and none has gone right since. A known observation tells whose fault it was."""
         self._stall_seconds = stall_seconds
-        self._busy_since: dict[int, float] = {}
+        self._busy_since: dict[object, float] = {}
         self._failure: str | None = None
 
     def problem(self) -> str | None:
@@ -23,12 +22,12 @@ class Health:
             f"An inference has hung for {busy_for:.0f} s" if busy_for > self._stall_seconds else self._failure
         )
 
-    def advances(self) -> None:
-        """The calling thread starts another stage of a call."""
-        self._busy_since[get_ident()] = perf_counter()
+    def advances(self, call: object) -> None:
+        """The call starts another stage."""
+        self._busy_since[call] = perf_counter()
 
-    def rests(self) -> None:
-        self._busy_since.pop(get_ident(), None)
+    def rests(self, call: object) -> None:
+        self._busy_since.pop(call, None)
 
     def succeeded(self) -> None:
         self._failure, self.in_doubt = None, False

@@ -35,6 +35,8 @@ QUANTILES = (0.5, 0.99, 0.999)
 WINDOW = 4096
 MODEL_LABELS = ("family", "precision", "steps", "horizon", "device", "random_weights", "qi_version")
 WORK_SECONDS, REST_SECONDS = 50e-6, 1e-3
+MAX_RESTS = 20
+"""In a row. So a page takes at most about a second."""
 
 
 class StageLatency(Collector):
@@ -83,10 +85,11 @@ class RecentLatency(Collector):
 class Paced(Collector):
     """A page is milliseconds of Python. Resting between its samples leaves the GIL to the control loop."""
 
-    def __init__(self, source: Collector) -> None:
-        self._source, self._resumed = source, time.perf_counter()
+    def __init__(self, source: Collector, is_calm: Callable[[], bool]) -> None:
+        self._source, self._is_calm = source, is_calm
 
     def collect(self) -> Iterator[Metric]:
+        self._rest()
         for family in self._source.collect():
             family.samples = self._pace(family.samples)  # type: ignore[assignment]
             yield family
@@ -94,10 +97,16 @@ class Paced(Collector):
     def _pace(self, samples: Iterable[Sample]) -> Iterator[Sample]:
         for sample in samples:
             if time.perf_counter() - self._resumed > WORK_SECONDS:
-                time.sleep(REST_SECONDS)
-                self._resumed = time.perf_counter()
+                self._rest()
             if not sample.name.endswith("_created"):
                 yield sample
+
+    def _rest(self) -> None:
+        for _ in range(MAX_RESTS):
+            time.sleep(REST_SECONDS)
+            if self._is_calm():
+                break
+        self._resumed = time.perf_counter()
 
 
 def _anonymous_bytes() -> int:
@@ -107,8 +116,10 @@ def _anonymous_bytes() -> int:
 
 
 class Metrics:
-    def __init__(self, metadata: Mapping[str, Any], gpu_bytes: Callable[[], int]) -> None:
-        self.registry = CollectorRegistry()
+    def __init__(
+        self, metadata: Mapping[str, Any], gpu_bytes: Callable[[], int], is_calm: Callable[[], bool]
+    ) -> None:
+        self.registry, self._is_calm = CollectorRegistry(), is_calm
         self._scraper = ThreadPoolExecutor(1, "qi-metrics")
         self._latency, self._recent = StageLatency(), RecentLatency()
         sensors = open_sensors(on_gpu=metadata["device"] != "cpu")
@@ -149,7 +160,7 @@ class Metrics:
         return await asyncio.wrap_future(self._scraper.submit(self.render))
 
     def render(self) -> str:
-        return generate_latest(Paced(self.registry)).decode()
+        return generate_latest(Paced(self.registry, self._is_calm)).decode()
 
     def _gauge(self, name: str, help: str) -> Gauge:
         return Gauge(name, help, registry=self.registry)

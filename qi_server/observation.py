@@ -15,6 +15,8 @@ from qi_server.wire import PROMPT_KEYS
 
 MAX_PROMPT_CHARACTERS = 4096
 MAX_KEY_CHARACTERS = 256
+LIGHT_BYTES = 3 * 10**6
+"""Three frames of 640x480."""
 
 
 class ObservationReader:
@@ -90,6 +92,18 @@ class ObservationReader:
         elif self.signature.fixed_noise is not None:
             return self.signature.fixed_noise
         return source.draw(self.signature.noise_shape)
+
+
+def is_light(message: Any) -> bool:
+    """Whether it takes under a millisecond or so to read: it has no JPEG, PNG or large frames."""
+    size = 0
+    for key, value in message.items() if isinstance(message, dict) else ():
+        for item in value.values() if isinstance(value, dict) else (value,):
+            if isinstance(item, np.ndarray):
+                size += item.nbytes
+            elif isinstance(item, bytes) and key not in PROMPT_KEYS:
+                return False
+    return size <= LIGHT_BYTES
 
 
 def _flatten(message: Mapping[Any, Any]) -> dict[str, Any]:

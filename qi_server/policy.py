@@ -3,7 +3,8 @@
 import logging
 import threading
 from collections.abc import Callable, Mapping
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent import futures
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from importlib.metadata import version
 from os import PathLike
@@ -20,7 +21,7 @@ from qi_models.files import first_line, validate
 from qi_models.interface import WARM_UP_PROMPT, Floats, Model, Options
 from qi_models.registry import open_model
 from qi_server.backend import Backend
-from qi_server.calls import Chunk, Learning, Request
+from qi_server.calls import Chunk, Flight, Learning, Request
 from qi_server.checks.kernels import StartupCheck
 from qi_server.engine import Engine
 from qi_server.frames import FramePredictor
@@ -62,7 +63,7 @@ class Policy:
         self.frames: FramePredictor | None = None
         self._watch: StateWatch | None = None
         self._slots: SimpleQueue[Slot] = SimpleQueue()
-        self._lock = threading.Lock()
+        self.engine_lock = threading.Lock()
         self._thread = None if self.backend.gpu else ThreadPoolExecutor(1, "qi-cpu")
         self.backend.require_room(self.model.parameters)
         if self.model.random:
@@ -104,20 +105,24 @@ class Policy:
             call = self.model.processor.encode(self.reader.read(observation))
         with self.frames.predicting(call) as slices:
             for work in slices:
-                while (wanted := is_wanted()) and self._slots.qsize() < SLOTS:
+                while (wanted := is_wanted()) and not self.is_idle():
                     sleep(IDLE_SECONDS)
                 if not wanted:
                     return None
-                with self._lock:
+                with self.engine_lock:
                     self._compute(work)
             return self.frames.result()
 
-    def prepare(self, message: Mapping[str, Any], noise: Noise | None = None) -> Request:
+    def is_idle(self) -> bool:
+        return self._slots.qsize() == SLOTS
+
+    def prepare(self, message: Mapping[str, Any], noise: Noise | None = None, wait: bool = True) -> Request:
         """All that can be done while another call runs. Use the request in a `with` block.
 
-        It raises `Learning` rather than hold a slot while a new prompt is encoded.
+        It raises `Learning` rather than hold a slot while a new prompt is encoded, and `queue.Empty`
+        if it is not to `wait` for one.
         """
-        slot, noise = self._slots.get(), noise or self.reader.noise
+        slot, noise = self._slots.get(wait), noise or self.reader.noise
         started = perf_counter()
         try:
             with np.errstate(all="ignore"):
@@ -133,15 +138,31 @@ class Policy:
 
     def run(self, request: Request, history: Mapping[str, Any] | None = None) -> Chunk:
         """`history` holds what the caller knows of the motion under way, as fields of an observation."""
-        processor, observation = self.model.processor, request.observation
-        with self._lock, np.errstate(all="ignore"):
-            started = perf_counter()
-            message = {**request.message, **history} if history else request.message
+        with self.engine_lock:
+            return self._compute(lambda: self.finish(self.launch(request, history)))
+
+    def launch(self, request: Request, history: Mapping[str, Any] | None = None) -> Flight:
+        """The first half of `run`. Hold `engine_lock` until `finish` has returned."""
+        started, observation = perf_counter(), request.observation
+        message = {**request.message, **history} if history else request.message
+        with np.errstate(all="ignore"), self.backend.active():
             motion = self.motions.read(message)
             if motion.prefix:
-                request.slot.write_arrays(processor.encode_prefix(motion.prefix, observation))
+                request.slot.write_arrays(self.model.processor.encode_prefix(motion.prefix, observation))
             launched = perf_counter()
-            output, far_state = self._compute(self._run_network, request)
+            self.engine.load(request.slot)
+            self.engine.launch(request.variant)
+            # What needs no output is done while the GPU works.
+            request.noise.draw_ahead(self.reader.signature.noise_shape)
+            far_state = bool(self._watch and self._watch.is_far(observation.state))
+        return Flight(request, message, motion, far_state, started, launched)
+
+    def finish(self, flight: Flight) -> Chunk:
+        """Waits for the network, unless the engine `is_done`."""
+        request, message, motion, far_state, started, launched = flight
+        processor, observation = self.model.processor, request.observation
+        with np.errstate(all="ignore"), self.backend.active():
+            output = self.engine.run(request.variant)
             computed = perf_counter()
             actions = processor.decode(output, observation)
         # The raw output is checked too, because clipping a gripper would hide an infinity.
@@ -155,16 +176,6 @@ class Policy:
             self.recorder.add(message, observation.noise, actions)
         seconds = (request.seconds + launched - started, computed - launched, perf_counter() - computed)
         return Chunk(actions, bool(motion.prefix), limited, far_state, launched, *seconds)
-
-    def _run_network(self, request: Request) -> tuple[Floats, bool]:
-        """The output, and whether the state is far from training's."""
-        with self.backend.active():
-            self.engine.load(request.slot)
-            self.engine.launch(request.variant)
-            # What needs no output is done while the GPU works.
-            request.noise.draw_ahead(self.reader.signature.noise_shape)
-            far_state = bool(self._watch and self._watch.is_far(request.observation.state))
-            return self.engine.run(request.variant), far_state
 
     def _compute(self, work: Callable[..., T], *arguments: Any) -> T:
         """On a CPU, torch is only ever called from one thread.
@@ -205,7 +216,7 @@ class Policy:
     def _learn(self, prompts: list[str], report: Report) -> None:
         try:
             while self.model.learn_prompts and (future := self.model.learn_prompts(prompts)):
-                while not wait([future], timeout=1).done:
+                while not futures.wait([future], timeout=1).done:
                     report("Encoding prompts", 0, 1)
                 future.result()
         except RequestError as error:

@@ -1,23 +1,31 @@
 """Whose observation runs next.
 
-Two workers take jobs, so that one decodes and uploads while the other's call runs. A job stays on one
-thread from start to end, so an idle server adds no hand-over.
+It lives on the event loop. Two tasks take jobs, so that one prepares and uploads while the other's call runs.
+The loop itself launches a graph and polls for its end, since waking a thread costs as much as preparing a
+call. Only what would hold the loop up goes to a thread: large or compressed frames, and a model on a CPU.
 """
 
+import asyncio
 import math
-import threading
 from collections.abc import Callable, Mapping
-from concurrent.futures import Future
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
+from queue import Empty
 from time import perf_counter
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeVar
 
 from qi_models.errors import RequestError
 from qi_server.calls import Chunk, Learning, Request
 from qi_server.health import Health
 from qi_server.motion import Plan
 from qi_server.noise import Noise
+from qi_server.observation import is_light
 from qi_server.policy import SLOTS, Policy
+from qi_server.polling import Poller
+
+T = TypeVar("T")
 
 
 class Dropped(NamedTuple):
@@ -50,7 +58,7 @@ class Job:
     session: Session
     observation: Mapping[str, Any]
     finish: Callable[[Outcome], object]
-    """Called exactly once, from any thread. It must not block."""
+    """Called exactly once. It must not block, raise or call the scheduler."""
     deadline: float = math.inf
     tick: int | None = None
     """With it, the chunk continues the session's last."""
@@ -65,10 +73,9 @@ class Attempt:
 
 
 class Scheduler:
-    def __init__(self, policy: Policy, health: Health) -> None:
-        self._policy, self._health = policy, health
-        self._lock = threading.Lock()
-        self._arrival, self._change = threading.Condition(self._lock), threading.Condition(self._lock)
+    def __init__(self, policy: Policy, health: Health, poller: Poller) -> None:
+        self._policy, self._health, self._poller = policy, health, poller
+        self._threads, self._change = ThreadPoolExecutor(SLOTS, "qi-worker"), asyncio.Event()
         self._waiting: dict[Session, Job] = {}
         """In the order of their turns. A newer job takes the older one's place."""
         self._parked: dict[Session, tuple[Job, Future[None]]] = {}
@@ -78,63 +85,57 @@ class Scheduler:
         self._line: list[Attempt] = []
         """Those that have been prepared. The first may run."""
         self._stopping = False
-        self._workers = [
-            threading.Thread(target=self._work, name="qi-worker", daemon=True) for _ in range(SLOTS)
-        ]
-        for worker in self._workers:
-            worker.start()
+        self._loop = asyncio.get_running_loop()
+        self._workers = [asyncio.create_task(self._work()) for _ in range(SLOTS)]
 
     def submit(self, job: Job) -> None:
-        with self._lock:
-            if self._stopping:
-                job.finish(Dropped("stopping"))
-                return
-            if older := self._waiting.get(job.session):
-                older.finish(Dropped("superseded"))
-            elif job.session in self._parked:
-                self._parked.pop(job.session)[0].finish(Dropped("superseded"))
-            self._waiting[job.session] = job
-            (self._change if job.session in self._claimed else self._arrival).notify()
+        if self._stopping:
+            job.finish(Dropped("stopping"))
+            return
+        self._drop_queued(job.session, Dropped("superseded"))
+        self._waiting[job.session] = job
+        self._change.set()
 
     def end(self, session: Session) -> None:
         """Drops its jobs. One that is running cannot be stopped, but its chunk is thrown away."""
-        with self._lock:
-            session.ended = True
-            if job := self._waiting.pop(session, None):
-                job.finish(Dropped("reset"))
-            if session in self._parked:
-                self._parked.pop(session)[0].finish(Dropped("reset"))
-            self._change.notify()
+        session.ended = True
+        self._drop_queued(session, Dropped("reset"))
+        self._waiting.pop(session, None)
+        self._change.set()
 
-    def stop(self) -> None:
+    async def stop(self) -> None:
         """Drops what has not started, and waits for what has."""
-        with self._lock:
-            self._stopping = True
-            while self._waiting:
-                self._waiting.popitem()[1].finish(Dropped("stopping"))
-            while self._parked:
-                self._parked.popitem()[1][0].finish(Dropped("stopping"))
-            self._arrival.notify_all()
-            self._change.notify()
-        for worker in self._workers:
-            worker.join()
+        self._stopping = True
+        for session in [*self._waiting, *self._parked]:
+            self._drop_queued(session, Dropped("stopping"))
+        self._waiting.clear()
+        self._change.set()
+        await asyncio.gather(*self._workers)
+        self._threads.shutdown()
 
-    def _work(self) -> None:
-        while attempt := self._take():
-            outcome = self._try(attempt)
-            self._health.rests()
-            with self._lock:
-                if isinstance(outcome, Future):
-                    self._park(attempt, outcome)
-                else:
-                    attempt.job.finish(outcome)  # Before the next may run, so that chunks leave in order.
-                if not attempt.started:
-                    self._claimed.remove(attempt.job.session)
-                if attempt in self._line:
-                    self._line.remove(attempt)
-                    self._change.notify()
+    def _drop_queued(self, session: Session, dropped: Dropped) -> None:
+        """A job that waited is left in its place, for the caller to replace or remove."""
+        if session in self._waiting:
+            self._waiting[session].finish(dropped)
+        elif session in self._parked:
+            self._parked.pop(session)[0].finish(dropped)
+
+    async def _work(self) -> None:
+        while attempt := await self._take():
+            outcome = await self._try(attempt)
             if isinstance(outcome, Future):
-                outcome.add_done_callback(self._resume)
+                self._park(attempt, outcome)
+            else:
+                attempt.job.finish(outcome)  # Before the next may run, so that chunks leave in order.
+                await asyncio.sleep(0)
+            self._health.rests(attempt)
+            if not attempt.started:
+                self._claimed.remove(attempt.job.session)
+            if attempt in self._line:
+                self._line.remove(attempt)
+            if self._policy.engine.is_polled:
+                self._poller.linger()
+            self._change.set()
             del attempt  # Or an idle worker would hold on to its frames.
 
     def _park(self, attempt: Attempt, future: Future[None]) -> None:
@@ -145,36 +146,41 @@ class Scheduler:
             job.finish(dropped)
         else:
             self._parked[job.session] = job, future
+            future.add_done_callback(self._resume_soon)
+
+    def _resume_soon(self, future: Future[None]) -> None:
+        """From any thread."""
+        with suppress(RuntimeError):  # The loop has closed, after dropping what was parked.
+            self._loop.call_soon_threadsafe(self._resume, future)
 
     def _resume(self, future: Future[None]) -> None:
         error = future.exception()
-        with self._lock:
-            for session in [session for session, (_, its) in self._parked.items() if its is future]:
-                job = self._parked.pop(session)[0]
-                if isinstance(error, RequestError):
-                    job.finish(Refusal.of(error))
-                else:
-                    self._waiting[session] = job
-                    self._arrival.notify()
+        for session in [session for session, (_, its) in self._parked.items() if its is future]:
+            job = self._parked.pop(session)[0]
+            if isinstance(error, RequestError):
+                job.finish(Refusal.of(error))
+            else:
+                self._waiting[session] = job
+        self._change.set()
 
-    def _take(self) -> Attempt | None:
-        with self._lock:
-            while not self._stopping:
-                for session in self._waiting:
-                    if session not in self._claimed:
-                        self._claimed.add(session)
-                        return Attempt(self._waiting.pop(session))
-                self._arrival.wait()
+    async def _take(self) -> Attempt | None:
+        while not self._stopping:
+            for session in self._waiting:
+                if session not in self._claimed:
+                    self._claimed.add(session)
+                    return Attempt(self._waiting.pop(session))
+            self._change.clear()
+            await self._change.wait()
         return None
 
-    def _try(self, attempt: Attempt) -> Outcome | Future[None]:
+    async def _try(self, attempt: Attempt) -> Outcome | Future[None]:
         try:
             while not (dropped := self._reason_to_drop(attempt)):
-                self._health.advances()
-                with self._policy.prepare(attempt.job.observation, attempt.job.session.noise) as request:
-                    self._await_turn(attempt, request)
+                self._health.advances(attempt)
+                with await self._prepare(attempt.job) as request:
+                    await self._await_turn(attempt, request)
                     if attempt.started:
-                        return self._run(attempt, request)
+                        return await self._run(attempt, request)
             return dropped
         except Learning as learning:
             return learning.future
@@ -184,40 +190,63 @@ class Scheduler:
         except Exception as error:
             return Refusal("internal", self._health.failed(error))
 
-    def _await_turn(self, attempt: Attempt, request: Request) -> None:
+    async def _prepare(self, job: Job) -> Request:
+        if is_light(job.observation):
+            try:
+                return self._policy.prepare(job.observation, job.session.noise, wait=False)
+            except Empty:
+                pass  # The program that holds the policy is calling it too.
+        return await self._on_thread(self._policy.prepare, job.observation, job.session.noise)
+
+    async def _await_turn(self, attempt: Attempt, request: Request) -> None:
         """Returns when the attempt has started, has a newer job, or is to be dropped."""
         session = attempt.job.session
-        with self._lock:
-            if attempt not in self._line:
-                self._line.append(attempt)
-            has_to_wait = self._line[0] is not attempt
-        if has_to_wait:
-            request.slot.send_ahead()
-        with self._lock:
-            while not self._reason_to_drop(attempt):
-                # Once the turn has come, it is used: a client that outpaces decoding still gets chunks.
-                if self._line[0] is attempt:
-                    attempt.started = True
-                    self._claimed.remove(session)
-                    if session in self._waiting:
-                        self._arrival.notify()
-                    return
-                if newer := self._waiting.pop(session, None):
-                    attempt.job.finish(Dropped("superseded"))
-                    attempt.job = newer
-                    return
-                self._change.wait()
+        if attempt not in self._line:
+            self._line.append(attempt)
+        if self._line[0] is not attempt:
+            await self._on_thread(request.slot.send_ahead)
+        while not self._reason_to_drop(attempt):
+            # Once the turn has come, it is used: a client that outpaces decoding still gets chunks.
+            if self._line[0] is attempt:
+                attempt.started = True
+                self._claimed.remove(session)
+                if session in self._waiting:
+                    self._change.set()
+                return
+            if newer := self._waiting.pop(session, None):
+                attempt.job.finish(Dropped("superseded"))
+                attempt.job = newer
+                return
+            self._change.clear()
+            await self._change.wait()
 
-    def _run(self, attempt: Attempt, request: Request) -> Outcome:
+    async def _run(self, attempt: Attempt, request: Request) -> Outcome:
         job, plan = attempt.job, attempt.job.session.plan
-        self._health.advances()
+        self._health.advances(attempt)
         # Only now is the session's last chunk known: it may be the one that ran while this job waited.
-        chunk = self._policy.run(request, plan.at(job.tick) if plan and job.tick is not None else None)
+        chunk = await self._compute(request, plan.at(job.tick) if plan and job.tick is not None else None)
         self._health.succeeded()
         if dropped := self._reason_to_drop(attempt):
             return dropped
         job.session.plan = None if job.tick is None else Plan(job.tick, chunk.actions)
         return chunk
+
+    async def _compute(self, request: Request, history: Mapping[str, Any] | None) -> Chunk:
+        policy = self._policy
+        if not policy.engine.is_polled:
+            return await self._on_thread(policy.run, request, history)
+        await self._poller.until(partial(policy.engine_lock.acquire, blocking=False))
+        try:
+            flight = policy.launch(request, history)
+            self._poller.expect(policy.warm_up_seconds)
+            await self._poller.until(policy.engine.is_done)
+            return policy.finish(flight)
+        finally:
+            policy.engine_lock.release()
+
+    async def _on_thread(self, work: Callable[..., T], *arguments: Any) -> T:
+        self._poller.relax()
+        return await self._loop.run_in_executor(self._threads, work, *arguments)
 
     def _reason_to_drop(self, attempt: Attempt) -> Dropped | None:
         if attempt.job.session.ended:

@@ -56,7 +56,7 @@ async def _serve(
     chores = asyncio.gather(service.watch(), systemd.feed_watchdog(service.is_ready))
     started.set_result(None)
     await asyncio.wrap_future(stop)
-    await asyncio.to_thread(service.scheduler.stop)
+    await service.scheduler.stop()
     await asyncio.to_thread(service.frames.stop)
     server.close()
     with suppress(asyncio.TimeoutError):

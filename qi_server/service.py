@@ -14,6 +14,7 @@ from qi_server.frame_service import FrameService
 from qi_server.health import Health
 from qi_server.metrics import Metrics
 from qi_server.policy import Policy
+from qi_server.polling import Poller
 from qi_server.scheduler import Job, Outcome, Refusal, Scheduler, Session
 from qi_server.settings import ServerSettings
 
@@ -31,13 +32,12 @@ class Service:
         self.health = Health(
             settings.stall_seconds or max(MIN_STALL_SECONDS, STALL_FACTOR * policy.warm_up_seconds)
         )
-        self.metrics = Metrics(
-            policy.metadata, torch.cuda.memory_reserved if policy.backend.gpu else lambda: 0
-        )
+        poller, gpu_bytes = Poller(settings), torch.cuda.memory_reserved if policy.backend.gpu else lambda: 0
+        self.metrics = Metrics(policy.metadata, gpu_bytes, poller.is_calm)
         self.metrics.ready.set_function(self.is_ready)
         if recorder := policy.recorder:
             self.metrics.unrecorded.set_function(lambda: recorder.lost)
-        self.scheduler = Scheduler(policy, self.health)
+        self.scheduler = Scheduler(policy, self.health, poller)
         self.frames = FrameService(policy)
         self._loop, self._last_job = asyncio.get_running_loop(), 0.0
 
@@ -51,9 +51,7 @@ class Service:
         self._last_job = perf_counter()
         if realtime.garbage_is_due():
             self._loop.call_later(LAUNCH_SECONDS, realtime.collect_garbage)
-        job = Job(
-            session, observation, lambda outcome: self._loop.call_soon_threadsafe(finish, outcome), **options
-        )
+        job = Job(session, observation, lambda outcome: self._loop.call_soon(finish, outcome), **options)
         self.scheduler.submit(job)
 
     def ask(
@@ -63,10 +61,12 @@ class Service:
         answer: asyncio.Future[Outcome] = self._loop.create_future()
 
         def finish(outcome: Outcome) -> None:
-            if not answer.done():
-                answer.set_result(outcome)
-            if first:
-                first(outcome)
+            try:
+                if first:
+                    first(outcome)
+            finally:
+                if not answer.done():
+                    answer.set_result(outcome)
 
         self.submit(session, observation, finish)
         return answer

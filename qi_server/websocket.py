@@ -13,6 +13,7 @@ from websockets.typing import Subprotocol
 from qi_server import wire
 from qi_server.access import Port, has_key
 from qi_server.asking import answer_in_turn
+from qi_server.receiving import FrameReceiver
 from qi_server.service import Service
 from qi_server.streaming import Stream
 
@@ -75,6 +76,7 @@ class WebSocketTransport:
 
     async def _converse(self, connection: ServerConnection) -> None:
         with self.metrics.clients.track_inprogress():
+            FrameReceiver(connection, self._max_bytes)
             try:
                 await connection.send(self._greeting)
                 if connection.subprotocol == STREAMING:

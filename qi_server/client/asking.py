@@ -3,6 +3,7 @@
 The caller's own thread reads the socket. A reader thread, as in `websockets.sync`, would have to wake first.
 """
 
+import os
 import socket
 from collections import deque
 from collections.abc import Iterator, Mapping
@@ -18,6 +19,7 @@ from websockets.uri import parse_uri
 
 from qi_server import wire
 from qi_server.client.common import CaFile, Refused, headers, tls_context
+from qi_server.framing import MASK_BYTES, apply_mask, frame_header
 
 POLL_SECONDS, NAP_SECONDS = 0.25, 1e-4
 FD_SETSIZE = 1024
@@ -51,7 +53,10 @@ class Connection:
         try:
             if message is not None:
                 self._require_open()
-                self._protocol.send_binary(message)
+                # The library would copy the message once more, to put the header before it.
+                mask = os.urandom(MASK_BYTES)
+                self._stream.sendall(frame_header(Opcode.BINARY, len(message), mask))
+                self._stream.sendall(apply_mask(message, mask))
             frames = [self._next_frame()]
             while not frames[-1].fin:
                 frames.append(self._next_frame())

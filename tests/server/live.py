@@ -2,6 +2,7 @@
 
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from functools import cache
 from http.client import HTTPConnection
@@ -66,6 +67,15 @@ class Gate:
 
     def open(self, runs=10**4):
         self._passes.release(runs)
+
+
+def poll_as_a_gpu(policy, monkeypatch):
+    """A thread stands in for the GPU, so that the event loop launches the network and polls for its end."""
+    engine, run, gpu, runs = policy.engine, policy.engine.run, ThreadPoolExecutor(1), []
+    monkeypatch.setattr(engine, "is_polled", True)
+    monkeypatch.setattr(engine, "launch", lambda variant: runs.append(gpu.submit(run, variant)))
+    monkeypatch.setattr(engine, "is_done", lambda: not wait(runs, timeout=0.001).not_done)
+    monkeypatch.setattr(engine, "run", lambda variant: runs.pop().result())
 
 
 class RawStream:

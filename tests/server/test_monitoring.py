@@ -58,8 +58,9 @@ def test_recent_latency_forgets_what_left_the_window():
     assert values == pytest.approx([0.5, 0.99, 0.999, 12**-0.5], abs=1 / WINDOW)
 
 
-def test_a_page_rests_between_samples_and_loses_none(monkeypatch):
-    page, rests = metrics.Metrics(load().metadata, lambda: 0), []
+@pytest.mark.parametrize(("is_calm", "rests_each"), [(True, 1), (False, metrics.MAX_RESTS)])
+def test_a_page_rests_between_samples_and_loses_none(monkeypatch, is_calm, rests_each):
+    page, rests = metrics.Metrics(load().metadata, lambda: 0, lambda: is_calm), []
     monkeypatch.setattr(metrics, "WORK_SECONDS", -1)
     monkeypatch.setattr(metrics, "time", SimpleNamespace(perf_counter=lambda: 0, sleep=rests.append))
     paced, plain = (
@@ -67,7 +68,7 @@ def test_a_page_rests_between_samples_and_loses_none(monkeypatch):
         for text in (page.render(), generate_latest(page.registry).decode())
     )
     assert paced == plain
-    assert len(rests) >= len(paced) > 100
+    assert 2 * len(paced) > len(rests) / rests_each >= len(paced) > 100
 
 
 def test_a_stuck_sensor_holds_up_no_request(monkeypatch):

@@ -15,7 +15,18 @@ from websockets.exceptions import ConnectionClosed
 from qi_server import sending, streaming
 from qi_server.scheduler import Job, Session
 from qi_server.staging import Slot
-from tests.server.live import TOP, Gate, load, observe, raw_stream, scrape, serve, stock_client, until
+from tests.server.live import (
+    TOP,
+    Gate,
+    load,
+    observe,
+    poll_as_a_gpu,
+    raw_stream,
+    scrape,
+    serve,
+    stock_client,
+    until,
+)
 from tests.server.test_wire import messages
 
 
@@ -25,11 +36,14 @@ def url():
         yield url
 
 
-@pytest.fixture
-def gate(monkeypatch):
+@pytest.fixture(params=["on a thread", "polled"])
+def gate(request, monkeypatch):
     gate = Gate(load(), monkeypatch)
+    if request.param == "polled":
+        poll_as_a_gpu(load(), monkeypatch)
     yield gate
     gate.open()
+    until(lambda: load().is_idle())
 
 
 def actions(observation):

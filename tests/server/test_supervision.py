@@ -21,7 +21,18 @@ from qi_models.errors import LoadError
 from qi_server import realtime, service
 from qi_server.logs import JournalFormatter
 from qi_server.settings import ServerSettings
-from tests.server.live import Gate, get, load, observe, raw_stream, scrape, serve, stock_client, until
+from tests.server.live import (
+    Gate,
+    get,
+    load,
+    observe,
+    poll_as_a_gpu,
+    raw_stream,
+    scrape,
+    serve,
+    stock_client,
+    until,
+)
 from tests.server.notifications import notify_socket
 from tests.server.test_cli import NO_GPU, TINY
 
@@ -142,8 +153,11 @@ def test_it_stops_even_if_the_engine_hangs(tmp_path, when):
     assert "left unfinished" in qi.log.read_text()
 
 
-def test_a_hung_engine_is_alive_but_not_ready(watchdog, monkeypatch, caplog):
+@pytest.mark.parametrize("polled", [False, True])
+def test_a_hung_engine_is_alive_but_not_ready(watchdog, monkeypatch, caplog, polled):
     gate = Gate(load(), monkeypatch)
+    if polled:
+        poll_as_a_gpu(load(), monkeypatch)
     with serve(stall_seconds=0.2) as url, stock_client(url) as client, ThreadPoolExecutor() as robot:
         time.sleep(0.3)  # To be idle is not to hang.
         assert watchdog(patience=60)
