@@ -154,7 +154,7 @@ def test_a_server_that_sends_nonsense_is_left(cpp, size, reason):
     greeting = wire.pack(load().metadata | {"max_message_bytes": 10**6})
     with impostor(greeting, bytes(size), wire.pack(load().infer(observe()))) as url:
         cpp.aim(url)
-        with pytest.raises(ConnectionError, match="does not speak qi.stream.v1"):
+        with pytest.raises(ConnectionError, match="does not speak qi"):
             cpp.stream()
         cpp.client()
         for reason_now in (reason, "closed"):

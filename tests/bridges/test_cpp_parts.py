@@ -53,7 +53,8 @@ def run_both_planners(cpp, seed):
         while answers and answers[0][1] <= now:
             answer, arrived = answers.pop(0)
             assert cpp.hear(wire.pack(answer), arrived, now) == planner.hear(answer, arrived, now)
-        assert cpp.wants_observation(now) == (wants := planner.wants_observation(now))
+        wants = planner.wants_observation(now)
+        assert cpp.wants_observation(now) == wants
         if wants:
             (last, committed, *counts), motion = cpp.ask(id, now), planner.motion()
             assert (last, committed) == (flat(motion["last_action"]), flat(motion.get("committed_actions")))
