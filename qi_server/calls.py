@@ -8,6 +8,7 @@ from time import perf_counter
 from typing import Any, NamedTuple
 
 from qi_models.interface import Floats, Observation, Variant
+from qi_server.engine import Warm
 from qi_server.motion import Motion
 from qi_server.noise import Noise
 from qi_server.staging import Slot
@@ -45,6 +46,7 @@ class Flight(NamedTuple):
     request: Request
     message: Mapping[str, Any]
     motion: Motion
+    variant: Variant | Warm
     far_state: bool
     started: float
     launched: float
@@ -52,7 +54,7 @@ class Flight(NamedTuple):
 
 class Chunk(NamedTuple):
     actions: Floats
-    guided: bool
+    motion: Motion
     limited: dict[str, int]
     far_state: bool
     launched: float

@@ -29,6 +29,7 @@ from qi_server.options import (
     Steps,
     Tokenizer,
     Variant,
+    WarmStart,
     command,
 )
 
@@ -66,6 +67,7 @@ def serve(
     variant: Variant = None,
     shift: Shift = None,
     dit_cache: DitCache = None,
+    warm_start: WarmStart = None,
     predict_frames: Annotated[
         bool | None, Option("--predict-frames", help="Load what a world model needs to send future frames.")
     ] = None,

@@ -3,11 +3,13 @@
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
 from qi_kernels.graphs import capture
 from qi_models.interface import Call, Floats, Network, Variant
+from qi_models.sampler import WARM
 from qi_server.backend import Backend
 from qi_server.progress import Report
 from qi_server.staging import Block, Slot
@@ -16,10 +18,16 @@ AHEAD_BYTES = 8 * 10**6
 """For each camera: 1920x1080 fits. Larger frames are uploaded when their call starts."""
 
 
+class Warm(NamedTuple):
+    """A variant with the steps of a warm start."""
+
+    variant: Variant
+
+
 class Engine:
     def __init__(self, network: Network, backend: Backend, max_frames: int, slots: int = 1) -> None:
         self.network, self.backend = network, backend
-        self.graphs: dict[Variant, torch.cuda.CUDAGraph] = {}
+        self.graphs: dict[Variant | Warm, torch.cuda.CUDAGraph] = {}
         self.is_polled = False
         """Whether `launch` and `is_done` do the work between them. Neither then waits for the device."""
         block = Block(network, max_frames)
@@ -40,7 +48,7 @@ class Engine:
         self._is_launched = False
         slot.upload()
 
-    def launch(self, variant: Variant) -> None:
+    def launch(self, variant: Variant | Warm) -> None:
         """Starts the graph, if there is one, so that the next `run` only has to wait for it."""
         if self.graphs:
             self.graphs[variant].replay()
@@ -50,7 +58,7 @@ class Engine:
         """Whether `run` would return at once, after a launch."""
         return self.backend.stream.query()
 
-    def run(self, variant: Variant) -> Floats:
+    def run(self, variant: Variant | Warm) -> Floats:
         """The network's output for what was last uploaded."""
         if not self.graphs:
             self.run_eagerly(variant)
@@ -61,9 +69,11 @@ class Engine:
             self.backend.stream.synchronize()
         return self._host_output[0].copy()
 
-    def run_eagerly(self, variant: Variant) -> None:
-        value = self.frames
-        for stage in self.network.stages(self.inputs, variant).values():
+    def run_eagerly(self, variant: Variant | Warm) -> None:
+        inputs, value = self.inputs, self.frames
+        if isinstance(variant, Warm):
+            inputs, variant = inputs | {WARM: inputs["noise"]}, variant.variant
+        for stage in self.network.stages(inputs, variant).values():
             value = stage(value)
         self._output.copy_(value, non_blocking=True)
 
@@ -85,8 +95,12 @@ class Engine:
             self.backend.stream.synchronize()
         cache.save()
 
-    def capture(self, samples: Sequence[Call], report: Report) -> None:
+    def capture(self, samples: Sequence[Call], report: Report, warm: bool = False) -> None:
         graph = None
+        for call in samples if warm else ():
+            self.upload(call)
+            self.run_eagerly(Warm(call.variant))  # A kernel must not first be compiled during a capture.
+            self.backend.stream.synchronize()
         torch.cuda.empty_cache()
         # The largest goes first, so that the others fit into its working memory.
         for index, call in enumerate(sorted(samples, key=lambda call: call.variant, reverse=True)):
@@ -94,4 +108,9 @@ class Engine:
             self.upload(call)
             graph = self.graphs[call.variant] = capture(partial(self.run_eagerly, call.variant), graph)
             self.run(call.variant)
+            if warm:
+                self.graphs[Warm(call.variant)] = capture(
+                    partial(self.run_eagerly, Warm(call.variant)), graph
+                )
+                self.run(Warm(call.variant))
         self.is_polled = True

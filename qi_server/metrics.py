@@ -131,6 +131,7 @@ class Metrics:
         self.errors = self._counters("qi_errors", "Requests and connections refused.", "cause", CAUSES)
         self.dropped = self._counters("qi_dropped", "Observations given no chunk.", "reason", DROP_REASONS)
         self.guided = self._counter("qi_guided_chunks", "Chunks that continued committed actions.")
+        self.warm = self._counter("qi_warm_chunks", "Chunks that started from the one before.")
         self.limited = self._counters("qi_limited", "Action values that a limit changed.", "limit", LIMITS)
         self.far_states = self._counter("qi_far_states", "States far outside the range of training.")
         self.unrecorded = self._gauge("qi_unrecorded_calls", "Calls that the flight recorder has lost.")

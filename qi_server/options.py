@@ -44,6 +44,10 @@ Shift = Annotated[float | None, Option(help="The shift of FastWAM's step schedul
 DitCache = Annotated[
     bool | None, Option("--dit-cache", help="Reuse 4 of 10 denoising steps. It changes the actions.")
 ]
+WarmStart = Annotated[
+    int | None,
+    Option(help="Start each chunk from the last, of which the robot plays so many actions. It changes them."),
+]
 Kernels = Annotated[str | None, Option(help="auto (the default), or portable for those that Orin runs.")]
 AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
 

@@ -18,12 +18,12 @@ from numpy.typing import NDArray
 
 from qi_models.errors import LoadError, RequestError
 from qi_models.files import first_line, validate
-from qi_models.interface import WARM_UP_PROMPT, Floats, Model, Options
+from qi_models.interface import WARM_UP_PROMPT, Call, Floats, Model, Options
 from qi_models.registry import open_model
 from qi_server.backend import Backend
 from qi_server.calls import Chunk, Flight, Learning, Request
 from qi_server.checks.kernels import StartupCheck
-from qi_server.engine import Engine
+from qi_server.engine import Engine, Warm
 from qi_server.frames import FramePredictor
 from qi_server.limits import Limits
 from qi_server.motion import MotionReader
@@ -147,22 +147,23 @@ class Policy:
         message = {**request.message, **history} if history else request.message
         with np.errstate(all="ignore"), self.backend.active():
             motion = self.motions.read(message)
-            if motion.prefix:
-                request.slot.write_arrays(self.model.processor.encode_prefix(motion.prefix, observation))
+            if prefix := self.motions.for_sampler(motion, observation.noise):
+                request.slot.write_arrays(self.model.processor.encode_prefix(prefix, observation))
+            variant = request.variant if motion.guess is None else Warm(request.variant)
             launched = perf_counter()
             self.engine.load(request.slot)
-            self.engine.launch(request.variant)
+            self.engine.launch(variant)
             # What needs no output is done while the GPU works.
             request.noise.draw_ahead(self.reader.signature.noise_shape)
             far_state = bool(self._watch and self._watch.is_far(observation.state))
-        return Flight(request, message, motion, far_state, started, launched)
+        return Flight(request, message, motion, variant, far_state, started, launched)
 
     def finish(self, flight: Flight) -> Chunk:
         """Waits for the network, unless the engine `is_done`."""
-        request, message, motion, far_state, started, launched = flight
+        request, message, motion, variant, far_state, started, launched = flight
         processor, observation = self.model.processor, request.observation
         with np.errstate(all="ignore"), self.backend.active():
-            output = self.engine.run(request.variant)
+            output = self.engine.run(variant)
             computed = perf_counter()
             actions = processor.decode(output, observation)
         # The raw output is checked too, because clipping a gripper would hide an infinity.
@@ -175,7 +176,7 @@ class Policy:
         if self.recorder:
             self.recorder.add(message, observation.noise, actions)
         seconds = (request.seconds + launched - started, computed - launched, perf_counter() - computed)
-        return Chunk(actions, bool(motion.prefix), limited, far_state, launched, *seconds)
+        return Chunk(actions, motion, limited, far_state, launched, *seconds)
 
     def _compute(self, work: Callable[..., T], *arguments: Any) -> T:
         """On a CPU, torch is only ever called from one thread.
@@ -201,7 +202,7 @@ class Policy:
         if self.backend.gpu:
             samples = self.model.processor.samples(self.reader.read(sample))
             self.engine.tune(samples, settings.cache_dir, settings.tuning_seconds, report)
-            self.engine.capture(samples, report)
+            self.engine.capture(samples, report, bool(settings.warm_start))
         if settings.predict_frames:
             report("Preparing to predict frames", 0, 1)
             call = self.model.processor.encode(self.reader.read(sample))
@@ -209,9 +210,19 @@ class Policy:
         report("Warming up", 0, 1)
         if check:
             self._compute(check.run, self.engine)
+        if settings.warm_start and not self.motions.clamps:
+            self._compute(self._require_warm_start, self.model.processor.encode(self.reader.read(sample)))
         with self.prepare(self.sample) as first, self.prepare(self.sample) as second:
             second.slot.send_ahead()
             self.warm_up_seconds = max(self.run(request).gpu for request in (first, second))
+
+    def _require_warm_start(self, call: Call) -> None:
+        """A network with its own schedule built in would take the guess for pure noise."""
+        with self.backend.active():
+            self.engine.upload(call)
+            outputs = [self.engine.run(variant) for variant in (call.variant, Warm(call.variant))]
+        if np.array_equal(*outputs):
+            raise LoadError(f"warm_start: this {self.model.family} model has no such steps")
 
     def _learn(self, prompts: list[str], report: Report) -> None:
         try:
@@ -239,6 +250,7 @@ class Policy:
                 "precision": self.backend.precision,
                 "steps": model.steps,
                 "reused_steps": list(model.reused_steps),
+                "warm_start": settings.warm_start,
                 "predicts_frames": settings.predict_frames,
                 "device": self.backend.gpu.name if self.backend.gpu else "cpu",
                 "random_weights": model.random,

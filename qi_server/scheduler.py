@@ -221,14 +221,20 @@ class Scheduler:
             await self._change.wait()
 
     async def _run(self, attempt: Attempt, request: Request) -> Outcome:
-        job, plan = attempt.job, attempt.job.session.plan
+        job, prompt = attempt.job, request.observation.prompt
         self._health.advances(attempt)
         # Only now is the session's last chunk known: it may be the one that ran while this job waited.
-        chunk = await self._compute(request, plan.at(job.tick) if plan and job.tick is not None else None)
+        if not (plan := job.session.plan):
+            history = None
+        elif job.tick is None:
+            history = self._policy.motions.remembered(plan, job.observation, prompt)
+        else:
+            history = plan.at(job.tick)
+        chunk = await self._compute(request, history)
         self._health.succeeded()
         if dropped := self._reason_to_drop(attempt):
             return dropped
-        job.session.plan = None if job.tick is None else Plan(job.tick, chunk.actions)
+        job.session.plan = Plan(job.tick, chunk.actions, prompt)
         return chunk
 
     async def _compute(self, request: Request, history: Mapping[str, Any] | None) -> Chunk:

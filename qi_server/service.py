@@ -77,8 +77,10 @@ class Service:
         self.metrics.observation_age.observe(age + timing["total"])
         if chunk.far_state:
             self.metrics.far_states.inc()
-        if chunk.guided:
+        if chunk.motion.prefix:
             self.metrics.guided.inc()
+        if chunk.motion.guess is not None:
+            self.metrics.warm.inc()
         for kind, values in chunk.limited.items():
             self.metrics.limited[kind].inc(values)
 

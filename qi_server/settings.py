@@ -52,6 +52,7 @@ class PolicySettings(BaseModel):
     embodiment: str | None = None
     action_tokenizer: UserPath | None = None
     dit_cache: bool | list[int] = False
+    warm_start: PositiveInt | None = None
     tasks: Annotated[list[str], Field(max_length=256)] = []
     variant: Literal["base", "joint", "idm"] | None = None
     shift: Annotated[float, Field(ge=0.01, le=100)] | None = None

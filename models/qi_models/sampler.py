@@ -1,11 +1,13 @@
-"""Flow matching for every flow model: the step schedule, the integration, real-time chunking, the DiT cache.
+"""Flow matching for every flow model: the step schedule, the integration, chunking and the shortcuts.
 
 Every step is `x <- lerp(x, committed, pull) + stride * velocity`, with a pull and a stride for each row.
 Plain Euler steps, guidance and clamping differ only in those numbers, so one graph runs all three.
+A warm start begins halfway, from a guess mixed with noise. Its steps have other times, and so a graph of
+their own.
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import pairwise
 from typing import Any, Literal, NamedTuple
@@ -23,7 +25,10 @@ Arrays = dict[str, NDArray[Any]]
 Moment = int | Tensor
 """An index into `Euler.times`: one for all rows, or [batch, rows]."""
 Velocity = Callable[[Tensor, int, Moment], Tensor]
-"""Takes the noisy actions in the model's precision, the step's number and its moment."""
+"""Takes the noisy actions in the model's precision, the step's number and its moment, which is its time."""
+WARM = "warm"
+"""Among a network's inputs, this name asks for the steps of a warm start."""
+WARM_TIME = 0.5
 PUBLISHED_STEPS, PUBLISHED_REUSE = 10, (1, 3, 5, 7)
 
 
@@ -35,21 +40,25 @@ class Prefix(NamedTuple):
     """This many are played before the new chunk arrives. There are at least as many rows."""
     schedule: Schedule
     max_guidance: float
+    noise: NDArray[np.floating[Any]] | None = None
+    """With it, the call starts warm, from `actions`."""
+    guessed: int = 0
+    """So many of the last rows are only there for that, and hold nothing."""
 
     def weights(self) -> NDArray[np.float64]:
         """How firmly each row is held."""
-        fading = len(self.actions) - self.delay
+        fading = len(self.actions) - self.guessed - self.delay
         ramp = np.arange(fading, 0, -1) / (fading + 1)
         if self.schedule == "exp":
             ramp *= np.expm1(ramp) / np.expm1(1)
         elif self.schedule != "linear":
             ramp[:] = self.schedule == "ones"
-        return np.concatenate([np.ones(self.delay), ramp])
+        return np.concatenate([np.ones(self.delay), ramp, np.zeros(self.guessed)])
 
 
 @dataclass(frozen=True)
 class Euler:
-    """Steps from noise at time 1 to actions at time 0."""
+    """Steps from noise, at time 1, to actions at time 0."""
 
     steps: int
     shape: tuple[int, int]
@@ -59,15 +68,16 @@ class Euler:
     """At 1 the steps are equal. Above, they start short and end long."""
     reused: tuple[int, ...] = ()
     """The steps that a `StepCache` stands in for."""
+    start: float = 1
 
     @property
     def times(self) -> list[float]:
-        even = (1 - step / self.steps for step in range(self.steps + self.clamps))
-        return [self.shift * time / (1 + (self.shift - 1) * time) for time in even]
+        """Every time at which a network may be asked: each step's, 0 if it clamps, each warm step's."""
+        return [*self._step_times, *[0.0] * self.clamps, *self._warm._step_times]
 
     @cached_property
     def lengths(self) -> list[float]:
-        return [start - end for start, end in pairwise([*self.times[: self.steps], 0])]
+        return [start - end for start, end in pairwise([*self._step_times, 0])]
 
     @property
     def buffers(self) -> dict[str, tuple[tuple[int, ...], torch.dtype]]:
@@ -85,22 +95,25 @@ class Euler:
             "strides": -np.array(self.lengths, np.float32).repeat(self.shape[0]).reshape(*rows, 1),
         }
         if self.clamps:
-            arrays["moments"] = np.arange(self.steps, dtype=np.int32).repeat(self.shape[0]).reshape(rows)
+            arrays["moments"] = np.array(self._moments, np.int32).repeat(self.shape[0]).reshape(rows)
         for array in arrays.values():
             array.flags.writeable = False
         return arrays
 
     def continuing(self, prefix: Prefix) -> Arrays:
         """The arrays of a call that continues `prefix`, whose actions are in the model's units."""
-        arrays = {name: array.copy() for name, array in self.unguided.items()}
+        schedule = self if prefix.noise is None else self._warm
+        arrays = {name: array.copy() for name, array in schedule.unguided.items()}
         rows, width = prefix.actions.shape
         arrays["committed"][0, :rows, :width] = prefix.actions
+        if prefix.noise is not None:
+            arrays["noise"] = WARM_TIME * prefix.noise + (1 - WARM_TIME) * arrays["committed"][0]
         if self.clamps:
             for name, value in (("pulls", 1), ("strides", 0), ("moments", self.steps)):
                 arrays[name][:, 0, : prefix.delay] = value
             return arrays
         # LeRobot's guidance, v -= gain * weight * (committed - (x - t * v)), multiplied out.
-        times, gains = self._gains
+        times, gains = schedule._gains
         # The largest gain counts for a step of average length, so that a long one does not overshoot.
         pulls = np.minimum(gains, prefix.max_guidance / self.steps) * prefix.weights()
         arrays["pulls"][:, 0, :rows, 0] = pulls
@@ -116,15 +129,30 @@ class Euler:
         if self.clamps:
             actions = actions.lerp(committed, pulls[0])
         rounded = actions.to(ops.dtype)
-        for step in range(self.steps)[:steps]:
-            moved = velocity(rounded, step, inputs["moments"][step] if self.clamps else step)
+        for step, moment in enumerate((self._warm if WARM in inputs else self)._moments[:steps]):
+            moved = velocity(rounded, step, inputs["moments"][step] if self.clamps else moment)
             actions, rounded = ops.flow_step(actions, moved, committed, pulls[step], strides[step])
         return actions
 
     @cached_property
+    def _warm(self) -> "Euler":
+        return replace(self, start=WARM_TIME)
+
+    @property
+    def _moments(self) -> range:
+        first = 0 if self.start == 1 else self.steps + self.clamps
+        return range(first, first + self.steps)
+
+    @property
+    def _step_times(self) -> list[float]:
+        first = self.start / (self.shift * (1 - self.start) + self.start)  # What the shift turns into it.
+        even = (first * (1 - step / self.steps) for step in range(self.steps))
+        return [self.shift * time / (1 + (self.shift - 1) * time) for time in even]
+
+    @cached_property
     def _gains(self) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
         """Each step's time, and its gain times its length."""
-        times, lengths = np.array(self.times)[:, None], np.array(self.lengths)[:, None]
+        times, lengths = np.array(self._step_times)[:, None], np.array(self.lengths)[:, None]
         with np.errstate(divide="ignore"):
             return times, lengths * (times**2 + (1 - times) ** 2) / (times * (1 - times))
 

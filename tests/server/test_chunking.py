@@ -144,7 +144,7 @@ def test_refused(fields, reason):
 )
 def test_any_value_is_read_or_refused(key, value):
     try:
-        prefix, _ = load().motions.read({"committed_actions": TAIL, "inference_delay": 3} | {key: value})
+        prefix = load().motions.read({"committed_actions": TAIL, "inference_delay": 3} | {key: value}).prefix
     except RequestError as error:
         assert key in str(error)
         return
