@@ -14,7 +14,15 @@ from qi_kernels.ops import Ops
 from qi_models.errors import LoadError
 from qi_server.settings import PolicySettings
 
-PRECISIONS = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+PRECISIONS = {
+    "fp32": torch.float32,
+    "bf16": torch.bfloat16,
+    "fp16": torch.float16,
+    "fp8": torch.float8_e4m3fn,
+    "int8": torch.int8,
+}
+"""What the weights are stored in."""
+FP8_CAPABILITY = 89
 SM_GROUP = 8
 WORKING_SHARE = 0.08
 """Buffers and activations, beside the weights."""
@@ -34,18 +42,23 @@ class Backend:
                 reason = "finds no GPU or driver" if torch.version.cuda else "was built without CUDA"
                 raise LoadError(f"--device cuda and --sms need a GPU; torch {torch.__version__} {reason}")
             precision = settings.precision or "fp32"
-            return cls(Ops(torch.device("cpu"), PRECISIONS[precision]), precision)
+            return cls(Ops(torch.device("cpu"), *_types(precision, torch.float32)), precision)
 
         from qi_kernels.tuned import TunedOps  # A CPU build of torch has no Triton.
 
         gpu = Gpu.current(settings.sms, settings.kernels == "portable")
         if gpu.capability < OLDEST_CAPABILITY:
             raise LoadError(f"{gpu.name} is older than Ampere, which the kernels need; use --device cpu")
+        if settings.precision == "fp8" and gpu.capability < FP8_CAPABILITY:
+            raise LoadError(
+                f"--precision fp8: {gpu.name} has no fp8 arithmetic, which came with Ada; use int8"
+            )
         if gpu.dependent_launch:
             prefer_shared_memory()
         stream = _confined_stream(settings.sms) if settings.sms else torch.cuda.Stream()
         precision = settings.precision or "bf16"
-        return cls(TunedOps(torch.device("cuda"), PRECISIONS[precision], gpu), precision, gpu, stream)
+        dtype, code = _types(precision, torch.bfloat16)
+        return cls(TunedOps(torch.device("cuda"), dtype, gpu, code), precision, gpu, stream)
 
     def active(self) -> AbstractContextManager[object]:
         """All work for this backend happens inside, in whichever thread."""
@@ -61,12 +74,21 @@ class Backend:
         return psutil.virtual_memory().available
 
     def require_room(self, parameters: int) -> None:
-        needed, free = parameters * self.ops.dtype.itemsize * (1 + WORKING_SHARE), self.free_bytes()
+        needed, free = (
+            parameters * PRECISIONS[self.precision].itemsize * (1 + WORKING_SHARE),
+            self.free_bytes(),
+        )
         if needed > free:
             raise LoadError(
                 f"too little memory: the model needs {needed / 1e9:.1f} GB in {self.precision}, "
                 f"and {free / 1e9:.1f} GB are free on the {self.ops.device.type} device"
             )
+
+
+def _types(precision: str, default: torch.dtype) -> tuple[torch.dtype, torch.dtype | None]:
+    """Of the activations, and of the weights if they are in 8 bits."""
+    stored = PRECISIONS[precision]
+    return (default, stored) if stored.itemsize == 1 else (stored, None)
 
 
 @cache

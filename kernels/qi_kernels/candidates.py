@@ -10,12 +10,12 @@ import triton
 from triton import cdiv, next_power_of_2
 
 from qi_kernels.device import Gpu
-from qi_kernels.tactics import ELEMENTWISE, Site, Tactic
+from qi_kernels.tactics import ATTENTIONS, ELEMENTWISE, Site, Tactic
 
 CUBLAS = Tactic("cublas")
 FEW_ROWS = 64
 LARGE_GPU_SMS = 64
-DEEP = 4096
+DEEP = 3072
 SMALL_PRODUCT = 2**20
 """A matrix with fewer elements is not worth a search."""
 GLUON_RELEASE = "3.6."
@@ -23,22 +23,23 @@ GLUON_RELEASE = "3.6."
 
 
 @cache
-def candidates(site: Site, gpu: Gpu, itemsize: int) -> list[Tactic]:
-    if itemsize == 4:
-        return [Tactic("portable", 16, 16, splits=4, stages=2) if site.kind == "attention" else CUBLAS]
+def candidates(site: Site, gpu: Gpu) -> list[Tactic]:
+    if site.input_bytes == 4 and site.kind in ATTENTIONS:
+        return [Tactic("portable", 16, 16, splits=4, stages=2)]
+    if site.weight_bytes == 4:
+        return [CUBLAS]
     hopper = gpu.capability == 90 and not gpu.portable and triton.__version__.startswith(GLUON_RELEASE)
-    if site.kind == "attention":
+    if site.kind in ATTENTIONS:
         # A tile of 64 rows must hold whole tokens.
-        fits = site.width >= 64 and site.width % 8 == 0 and 64 % site.shared == 0
+        fits = site.kind == "attention" and site.width >= 64 and site.width % 8 == 0 and 64 % site.shared == 0
         found = _attention(site, gpu, hopper and fits)
         return [tactic for tactic in found if _attention_bytes(site, tactic) <= gpu.shared_bytes]
     # The copy engine needs rows of whole 16 bytes, and its pipeline a few steps.
     if hopper and site.depth % 8 == 0 and site.width % 16 == 0 and site.depth >= 512:
         found = (_hopper_few_rows if site.rows <= FEW_ROWS else _hopper_many_rows)(site, gpu)
     else:
-        found = [
-            tactic for tactic in _portable(site) if tactic.stages * _step_bytes(tactic) <= gpu.shared_bytes
-        ]
+        found = [t for t in _portable(site) if t.stages * _step_bytes(site, t) <= gpu.shared_bytes]
+    found = [tactic for tactic in found if tactic != CUBLAS or site.weight_bytes == 2]
     return [*dict.fromkeys(found)][: 1 if site.width * site.depth < SMALL_PRODUCT else None]
 
 
@@ -58,6 +59,8 @@ def _attention(site: Site, gpu: Gpu, hopper: bool) -> list[Tactic]:
         return found if site.rows <= 16 and gpu.sms >= LARGE_GPU_SMS else found[::-1]
     if site.width <= 128:
         found = [portable(128, 64, 4, warps=8), portable(128, 64, 3), portable(64, 64, 2)]
+        if site.rows <= 128:
+            found = [portable(16, 64, 3), portable(32, 64, 3), portable(32, 32, 2), portable(64, 64, 3)]
         return [streaming(256, 1), *found] if hopper and site.depth <= 256 else found
     if hopper:
         return [streaming(64, 2), streaming(32, 2), replace(streaming(64, 2), splits=2)]
@@ -71,7 +74,10 @@ def _attention_bytes(site: Site, tactic: Tactic) -> int:
 def _portable(site: Site) -> list[Tactic]:
     if site.rows > FEW_ROWS:
         tiles = [(64, 128, 4, 4), (128, 128, 4, 3), (128, 128, 8, 3), (64, 128, 4, 3)]
-        return [CUBLAS, *(Tactic("portable", r, c, 64, warps=w, stages=s) for r, c, w, s in tiles)]
+        if site.input_bytes == 1:
+            tiles = [(128, 128, 4, 3), (128, 256, 8, 3), (256, 128, 8, 3), (128, 128, 8, 3), (64, 128, 4, 3)]
+        depth, short = 64 * max(1, 2 // site.input_bytes), 16 * (site.rows % 64 == 16)
+        return [CUBLAS, *(Tactic("portable", r, c, depth, 1, w, s, short=short) for r, c, w, s in tiles)]
     if site.depth < 512:
         return [Tactic("portable", 16, 32, 32)]
     if site.width < 64:
@@ -87,14 +93,16 @@ def _hopper_few_rows(site: Site, gpu: Gpu) -> list[Tactic]:
     streaming = [
         _streaming(site, gpu, rows, 0, 64, depth=depth, blocks=blocks) for depth, blocks in pipelines
     ]
-    if gpu.sms < LARGE_GPU_SMS:
-        return streaming[::-1] if site.kind == "residual" else streaming
+    tiles = cdiv(site.width, 64)
+    if gpu.sms < LARGE_GPU_SMS or site.input_bytes == 1 or tiles > gpu.sms:
+        return streaming[::-1] if tiles <= gpu.sms else streaming
     if site.kind == "residual" and rows == 16 and site.depth % 512 == 0 and site.depth <= 4096:
         flights = (1, 2) if site.depth <= 2048 else (2, 3)
         return [Tactic("registers", 16, 8, 512, warps=8, flight=flight) for flight in flights]
 
-    splits = cdiv(site.depth, 512 if site.kind == "residual" else 1024)
-    if 2 * cdiv(site.width, 64) * splits <= gpu.sms and site.kind != "residual":
+    is_joined = site.kind == "partial" or (site.kind == "residual" and site.depth > 1024)
+    splits = cdiv(site.depth, 512 if is_joined and tiles * cdiv(site.depth, 512) <= gpu.sms else 1024)
+    if 2 * tiles * splits <= gpu.sms and not is_joined:
         rows = max(16, rows // 2)  # SMs are to spare, and each then reads half the inputs.
     depth = 128 if rows == 64 else 256
     base = Tactic("resident", rows, 64, depth, splits, stages=5, flight=4)
@@ -109,7 +117,8 @@ def _hopper_few_rows(site: Site, gpu: Gpu) -> list[Tactic]:
 def _hopper_many_rows(site: Site, gpu: Gpu) -> list[Tactic]:
     cost = partial(_clocks, site, gpu)
     whole = nsmallest(4, _tilings(site, gpu, [1]), cost)
-    split = nsmallest(2, _tilings(site, gpu, [2, 3, 4] if site.depth >= DEEP else []), cost)
+    splits = [2, 3, 4, 5] if site.depth >= DEEP else []
+    split = nsmallest(2, _tilings(site, gpu, splits), cost)
     return [*sorted(whole + split, key=cost), CUBLAS]
 
 
@@ -119,7 +128,7 @@ def _tilings(site: Site, gpu: Gpu, split_counts: list[int]) -> Iterator[Tactic]:
     for (rows, tail, columns), splits in product(tiles, split_counts):
         if tail and cdiv(site.rows, rows + tail) == cdiv(site.rows, rows):
             continue
-        depth = 128 if rows + tail + columns <= 192 else 64
+        depth = (256 if rows + tail + columns <= 192 else 128) // site.input_bytes
         yield _streaming(site, gpu, rows, tail, columns, depth, splits, warps=min(8, columns // 16))
 
 
@@ -128,18 +137,21 @@ def _streaming(
     splits: int = 1, warps: int = 4, blocks: int = 1,
 ) -> Tactic:  # fmt: skip
     """With as many stages as fit beside the epilogue's scratch space."""
+    depth = max(depth, 128 // site.weight_bytes)  # A whole line of shared memory.
     elementwise = site.kind in ELEMENTWISE or splits > 1
     threads = 32 * warps
     sums = 32 if elementwise or (rows + tail) * columns <= 32 * threads else 16
     chunk = min(rows, sums * threads // columns)
     scratch = chunk * columns * (2 if elementwise else 4) + 2048
     tactic = Tactic("streaming", rows, columns, depth, splits, warps, tail=tail, chunk=chunk, blocks=blocks)
-    stages = (gpu.shared_bytes // blocks - scratch) // _step_bytes(tactic)
+    stages = (gpu.shared_bytes // blocks - scratch) // _step_bytes(site, tactic)
     return replace(tactic, stages=min(8, stages, cdiv(site.depth, depth * splits)))
 
 
-def _step_bytes(tactic: Tactic) -> int:
-    return (tactic.rows + tactic.tail + tactic.columns) * tactic.depth * 2
+def _step_bytes(site: Site, tactic: Tactic) -> int:
+    return (
+        (tactic.rows + tactic.tail) * site.input_bytes + tactic.columns * site.weight_bytes
+    ) * tactic.depth
 
 
 def _clocks(site: Site, gpu: Gpu, tactic: Tactic) -> float:
@@ -149,8 +161,9 @@ def _clocks(site: Site, gpu: Gpu, tactic: Tactic) -> float:
     # A narrow instruction is bound by reading the weights from shared memory.
     block, tail = (max(n / 2, 16 + n / 4) for n in (tactic.rows, tactic.tail))
     with_tail = cdiv(site.rows - tactic.rows, height) / cdiv(site.rows, height) if tactic.tail else 0
-    multiply = (block + with_tail * tail) * tactic.columns / 1024
-    load = 2 * (height + tactic.columns) / min(80, 5000 / min(tiles, gpu.sms))
+    multiply = (block + with_tail * tail) * tactic.columns * site.input_bytes / 2048
+    load = _step_bytes(site, tactic) / tactic.depth / min(80, 5000 / min(tiles, gpu.sms))
     tile = site.depth / tactic.splits * max(multiply, load) + 300 + height * tactic.columns / 10
-    join = 4000 + site.rows * site.width * tactic.splits / (10 * gpu.sms) if tactic.splits > 1 else 0
+    join = 4000 + site.rows * site.width * tactic.splits / (10 * gpu.sms)
+    join *= tactic.splits > 1 or site.kind == "partial"
     return cdiv(tiles, gpu.sms) * tile + join

@@ -13,10 +13,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from qi_kernels.eight_bit import GROUP, Coded, encode, hadamard
 from qi_kernels.frames import Canvas, resize
 
 NORM_EPSILON = 1e-6
 PIXEL_EPSILON = 1e-20
+SMALLEST_NARROWED = 128
+"""A matrix with a shorter side is an entry or an exit: it costs little, and its errors count in full."""
 Activation = Literal["none", "gelu", "exact_gelu", "silu", "relu"]
 ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "none": lambda x: x,
@@ -48,6 +51,9 @@ class Weight:
     matrix: Tensor
     bias: Vector | None = None
     scales: Tensor | None = None
+    """Present when the matrix is in 8 bits."""
+    codes_inputs: bool = False
+    """Its inputs are rounded to 8 bits too."""
 
     def at(self, which: int | Tensor) -> "Weight":
         """For a projection packed with a table of biases."""
@@ -62,6 +68,8 @@ class Stream(NamedTuple):
     squares: Tensor | None = None
     """Sums of squares, in parts. When present, the next projection still has to divide by their root mean."""
     epsilon: float = NORM_EPSILON
+    coded: Coded | None = None
+    """`scaled` in 8 bits, if the kernel that made it could do that too."""
 
 
 class Span(NamedTuple):
@@ -72,15 +80,27 @@ class Span(NamedTuple):
 
 
 class Ops:
-    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
-        self.device = device
-        self.dtype = dtype
+    def __init__(self, device: torch.device, dtype: torch.dtype, code: torch.dtype | None = None) -> None:
+        """`code` is the 8-bit type that `narrow` stores weights in."""
+        self.device, self.dtype, self.code = device, dtype, code
+        # fp8 keeps small values beside an outlier as they are, and a rotation would only blur them.
+        self.rotation = hadamard().to(device, dtype) if code == torch.int8 else None
 
-    def pack(
-        self, matrix: Tensor, bias: Tensor | None = None, scales: Tensor | None = None, *, paired: int = 0
-    ) -> Weight:
+    def pack(self, matrix: Tensor, bias: Tensor | None = None, *, paired: int = 0) -> Weight:
         """`paired` is the size of output groups whose halves are combined: a rotary head, or gate and up."""
-        return Weight(matrix.to(self.dtype).contiguous(), _float(bias), _float(scales))
+        return Weight(matrix.to(self.dtype).contiguous(), None if bias is None else bias.float().contiguous())
+
+    def narrow(self, weight: Weight, codes_inputs: bool) -> Weight:
+        """A packed projection in 8 bits, if these operations have a `code`."""
+        depth = weight.matrix.shape[1]
+        if self.code is None or min(weight.matrix.shape) < SMALLEST_NARROWED or depth % 16:
+            return weight
+        codes_inputs &= depth % GROUP == 0
+        rotation = self.rotation if codes_inputs else None
+        # A few rows at a time, because they pass through fp32.
+        parts = [encode(rows, self.code, rotation) for rows in weight.matrix.split(2**22 // depth)]
+        codes, scales = map(torch.cat, zip(*parts, strict=True))
+        return Weight(codes, weight.bias, scales, codes_inputs)
 
     def patchify(self, frames: Tensor, count: int, canvas: Canvas) -> Tensor:
         """Resize and pad the buffer's frames: [count, patches, patch_width], each patch in CHW order."""
@@ -93,9 +113,13 @@ class Ops:
         return Stream(values.to(self.dtype), normed.to(self.dtype))
 
     def linear(self, x: Tensor | Stream, weight: Weight, activation: Activation = "none") -> Tensor:
-        y = F.linear(x.scaled if isinstance(x, Stream) else x, weight.matrix).float()
-        if weight.scales is not None:
-            y = y * weight.scales
+        inputs, scales = x.scaled if isinstance(x, Stream) else x, weight.scales
+        if scales is not None and weight.codes_inputs:
+            codes, row_scales = encode(inputs, weight.matrix.dtype, self.rotation)
+            inputs, scales = codes.to(self.dtype), row_scales[..., None] * scales
+        y = F.linear(inputs, weight.matrix.to(self.dtype)).float()
+        if scales is not None:
+            y = y * scales
         if weight.bias is not None:
             y = y + _values(weight.bias)
         return ACTIVATIONS[activation](y).to(self.dtype)
@@ -108,7 +132,7 @@ class Ops:
     def add_linear(
         self,
         residual: Tensor | None,
-        x: Tensor,
+        x: Tensor | Stream,
         weight: Weight,
         scale: Vector,
         gate: Vector | None = None,
@@ -205,14 +229,13 @@ class Ops:
         cache[:, :, 0], cache[:, :, 1] = normed[:, :, -1], parts[:, :, -1].unflatten(-1, cache.shape[-2:])
         return normed[:, :, :-1].flatten(2, 3).to(self.dtype).contiguous()
 
-    def attend_counted(self, q: Tensor, k: Tensor, v: Tensor, log_counts: Tensor) -> Tensor:
+    def attend_counted(self, q: Stream, k: Tensor, v: Tensor, log_counts: Tensor) -> Tensor:
         """Attention to keys that each stand for a number of equal ones, which may be zero: [batch, keys].
 
-        `q` is [batch, tokens, heads * dim], and first gets an RMS norm across all heads.
+        The queries are `q`'s norm, which spans all heads.
         """
-        q = F.rms_norm(q.float(), q.shape[-1:], eps=NORM_EPSILON).unflatten(-1, k.shape[-2:])
-        q, k, v = (t.float().transpose(1, 2) for t in (q, k, v))
-        mixed = F.scaled_dot_product_attention(q, k, v, log_counts[:, None, None])
+        queries, k, v = (t.float().transpose(1, 2) for t in (q.scaled.unflatten(-1, k.shape[-2:]), k, v))
+        mixed = F.scaled_dot_product_attention(queries, k, v, log_counts[:, None, None])
         return mixed.transpose(1, 2).flatten(2).to(self.dtype)
 
     def convolve(
@@ -255,7 +278,3 @@ class Ops:
 
 def _values(vector: Vector) -> Tensor:
     return vector.table[vector.rows] if isinstance(vector, Picked) else vector
-
-
-def _float(vector: Tensor | None) -> Tensor | None:
-    return None if vector is None else vector.float().contiguous()

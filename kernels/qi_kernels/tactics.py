@@ -5,8 +5,9 @@ from typing import Literal, NamedTuple
 
 from triton import cdiv
 
-ELEMENTWISE = ("none", "gelu", "silu", "gated", "partial")
+ELEMENTWISE = ("plain", "gated", "partial")
 """The kinds of product whose epilogue writes one output and reads nothing of its size."""
+ATTENTIONS = ("attention", "counted")
 
 
 class Site(NamedTuple):
@@ -18,6 +19,8 @@ class Site(NamedTuple):
     depth: int
     key_heads: int = 1
     shared: int = 1
+    weight_bytes: int = 2
+    input_bytes: int = 2
 
     def rounded(self) -> "Site":
         """Shapes this close share a tactic."""
@@ -39,6 +42,8 @@ class Tactic:
     """Tiles in the pipeline. Attention with one stage gives each block of keys a split of its own."""
     tail: int = 0
     """More rows, for a tile whose height is not a power of two."""
+    short: int = 0
+    """A last tile with no more rows than this costs only that many."""
     chunk: int = 0
     """Rows that the epilogue takes at a time."""
     blocks: int = 1

@@ -35,7 +35,9 @@ class TacticCache:
 
     def __init__(self, ops: TunedOps, folder: Path) -> None:
         digest = hashlib.sha256(
-            repr((ops.gpu, ops.dtype, torch.__version__, torch.version.cuda, triton.__version__)).encode()
+            repr(
+                (ops.gpu, ops.dtype, ops.code, torch.__version__, torch.version.cuda, triton.__version__)
+            ).encode()
         )
         for source in sorted(Path(__file__).parent.rglob("*.py")):
             digest.update(source.read_bytes())

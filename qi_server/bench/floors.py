@@ -15,6 +15,7 @@ class Work(NamedTuple):
     """One product or attention. Only weights and keys count as bytes: activations can stay in the cache."""
 
     operations: int
+    """One in 8 bits counts as half."""
     bytes: int
 
 
@@ -34,8 +35,8 @@ BOARDS = {"thor": Rates(110, 243), "orin": Rates(30, 173)}
 
 
 class _CountingOps(Ops):
-    def __init__(self, dtype: torch.dtype) -> None:
-        super().__init__(torch.device("meta"), dtype)
+    def __init__(self, served: Ops) -> None:
+        super().__init__(torch.device("meta"), served.dtype, served.code)
         self.work: list[Work] = []
 
     def patchify(self, frames: Tensor, count: int, canvas: Canvas) -> Tensor:
@@ -43,15 +44,17 @@ class _CountingOps(Ops):
 
     def linear(self, x: Tensor | Stream, weight: Weight, activation: Activation = "none") -> Tensor:
         inputs, width = x.scaled if isinstance(x, Stream) else x, len(weight.matrix)
-        self.work.append(Work(2 * inputs.numel() * width, weight.matrix.nbytes))
+        self.work.append(
+            Work((1 if weight.codes_inputs else 2) * inputs.numel() * width, weight.matrix.nbytes)
+        )
         return inputs.new_empty(*inputs.shape[:-1], width)
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, *arguments: Any, **options: Any) -> Tensor:
         self.work.append(Work(4 * q.numel() * k.shape[1], k.nbytes + v.nbytes))
         return q.flatten(2)
 
-    def attend_counted(self, q: Tensor, k: Tensor, v: Tensor, log_counts: Tensor) -> Tensor:
-        return self.attend(q, k, v)
+    def attend_counted(self, q: Stream, k: Tensor, v: Tensor, log_counts: Tensor) -> Tensor:
+        return self.attend(q.scaled, k, v)
 
     def convolve(self, x: Tensor, weight: Weight, *arguments: Any, **options: Any) -> Tensor:
         out = super().convolve(x, weight, *arguments, **options)
@@ -59,9 +62,9 @@ class _CountingOps(Ops):
         return out
 
 
-def count_work(model: Model, variant: Variant, dtype: torch.dtype) -> dict[str, list[Work]]:
+def count_work(model: Model, variant: Variant, served: Ops) -> dict[str, list[Work]]:
     """For each stage. Nothing is computed."""
-    ops = _CountingOps(dtype)
+    ops = _CountingOps(served)
     work: dict[str, list[Work]] = {}
     network = model.build(ops)
     inputs = {

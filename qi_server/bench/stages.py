@@ -24,7 +24,7 @@ REPEATS = 15
 
 def time_stages(policy: Policy, call: Call) -> dict[str, Any]:
     backend, engine, rows = policy.backend, policy.engine, {}
-    work = count_work(policy.model, call.variant, backend.ops.dtype)
+    work = count_work(policy.model, call.variant, backend.ops)
     with backend.active():
         rates = _measure_rates(backend)
         engine.upload(call)
@@ -63,7 +63,7 @@ class _PlainOps(Ops):
     """All but the resize, whose reference reads sizes on the host and so cannot be captured."""
 
     def __init__(self, served: Ops) -> None:
-        super().__init__(served.device, served.dtype)
+        super().__init__(served.device, served.dtype, served.code)
         self._served = served
 
     def patchify(self, frames: Tensor, count: int, canvas: Canvas) -> Tensor:

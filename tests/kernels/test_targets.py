@@ -50,10 +50,10 @@ def test_kernels_compile_and_fit(name):
 @pytest.mark.parametrize("name", GPUS)
 def test_every_shape_has_a_candidate(name):
     capability, sms, kib = GPUS[name]
-    kinds, sizes = ("none", "gated", "rotary", "residual"), (32, 1024, 1152, 16384)
+    kinds, sizes = ("plain", "gated", "rotary", "residual"), (32, 1024, 1152, 16384)
     for count, rows in product((8, sms), (16, 32, 48, 64, 80, 272, 1232)):
         sites = [Site(kind, rows, width, depth) for kind, width, depth in product(kinds, sizes, sizes)]
         sites += [Site("attention", rows, dim, 600, 1, shared) for dim, shared in ((72, 1), (256, 8))]
         for site in sites:
-            found = candidates(site, Gpu(name, capability, count, kib * 1024), 2)
+            found = candidates(site, Gpu(name, capability, count, kib * 1024))
             assert found and all(tactic.stages >= 2 for tactic in found if site.kind != "attention"), site

@@ -1,4 +1,4 @@
-"""Each tuned operation against its fp32 reference, with every candidate: on a GPU, or in the interpreter."""
+"""Each tuned operation against its reference."""
 
 from dataclasses import replace
 
@@ -8,16 +8,10 @@ import torch
 
 from qi_kernels import frames
 from qi_kernels.device import Gpu
-from qi_kernels.ops import Ops, Span, pick
+from qi_kernels.ops import ACTIVATIONS, Ops, Span, pick
 from qi_kernels.tuned import TunedOps
 from qi_models.resize import letterbox, pillow_bilinear, torch_bilinear
-
-ON_GPU = torch.cuda.is_available()
-DEVICE = torch.device("cuda" if ON_GPU else "cpu")
-ORIN = Gpu("Orin", 87, 16, 163 * 1024)
-# A few roundings of each type. The interpreter cannot do bf16.
-TOLERANCES = {torch.bfloat16: 6e-3, torch.float16: 1e-3, torch.float32: 1e-5}
-gpu = pytest.mark.gpu
+from tests.kernels.checking import DEVICE, ON_GPU, ORIN, check, draw, gpu, normed, normed_values, weight
 
 
 @pytest.fixture(
@@ -34,67 +28,46 @@ def tuned(request):
     return TunedOps(DEVICE, dtype, Gpu.current(**traits) if ON_GPU else ORIN)
 
 
-def draw(seed, *shape, spread=1.0):
-    """Values that bf16 holds exactly, so that both sides start from the same numbers."""
-    values = torch.randn(shape, generator=torch.Generator().manual_seed(seed)) * spread
-    return values.bfloat16().float().to(DEVICE)
-
-
-def check(tuned, operation):
-    """The site under test is the last that `operation` visits."""
-    expected = operation(Ops(DEVICE, torch.float32))
-    operation(tuned)
-    site = list(tuned.visited)[-1]
-    for tactic in tuned.candidates(site):
-        tuned.tactics[site] = tactic
-        # Memory that the allocator hands out next holds NaN, so an element that is never written shows.
-        poison = [torch.full_like(tensor, torch.nan) for tensor in expected * 4]
-        del poison
-        for got, wanted in zip(operation(tuned), expected, strict=True):
-            assert got.shape == wanted.shape
-            assert (got.float() - wanted).norm() / wanted.norm() < TOLERANCES[tuned.dtype], tactic
-
-
-def normed(ops, batch, tokens, width):
-    # Rows of very different sizes, so that a wrong row's norm shows.
-    return ops.norm(
-        draw(1, batch, tokens, width) * 2.0 ** (draw(2, batch, tokens, 1) * 2).round(),
-        1 + draw(3, width, spread=0.2),
-    )
-
-
-def weight(ops, width, depth, bias_shape=(), scaled=False, paired=0):
-    scales = 1 + draw(6, width, spread=0.2) if scaled else None
-    return ops.pack(
-        draw(4, width, depth, spread=depth**-0.5), draw(5, *bias_shape, width), scales, paired=paired
-    )
-
-
 def sizes(*on_gpu):
     """batch, tokens, width, depth: ragged ones on both sides of 64 rows, then real ones."""
     cases = [(1, 10, 96, 72), (2, 41, 160, 1096), *(pytest.param(*case, marks=gpu) for case in on_gpu)]
     return pytest.mark.parametrize(("batch", "tokens", "width", "depth"), cases)
 
 
-@sizes((2, 256, 4304, 1152), (1, 50, 32, 1024), (1, 10, 32, 1024), (1, 25, 1072, 1000))
-@pytest.mark.parametrize("activation", ["none", "gelu", "silu"])
-def test_linear(tuned, activation, batch, tokens, width, depth):
+@sizes((2, 256, 4304, 1152), (1, 50, 32, 1024), (1, 10, 32, 1024), (1, 25, 1072, 1000), (1, 32, 7, 1024))
+def test_linear(tuned, batch, tokens, width, depth):
     check(
-        tuned,
-        lambda ops: [ops.linear(normed(ops, batch, tokens, depth), weight(ops, width, depth), activation)],
+        tuned, lambda ops: [ops.linear(normed(ops, batch, tokens, depth), weight(ops, width, depth), "gelu")]
     )
+
+
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+def test_activations(tuned, activation):
+    def operation(ops):
+        x, gated = normed(ops, 1, 10, 72), weight(ops, 96, 72, paired=96)
+        return [ops.linear(x, weight(ops, 96, 72), activation), ops.gated_linear(x, gated, activation)]
+
+    check(tuned, operation)
 
 
 @sizes((1, 10, 8192, 1024), (1, 50, 8192, 1024), (1, 528, 32768, 2048))
 def test_gated_linear(tuned, batch, tokens, width, depth):
     def operation(ops):
-        return [
-            ops.gated_linear(
-                normed(ops, batch, tokens, depth), weight(ops, width, depth, scaled=True, paired=width)
-            )
-        ]
+        return [ops.gated_linear(normed(ops, batch, tokens, depth), weight(ops, width, depth, paired=width))]
 
     check(tuned, operation)
+
+
+def add(method, per_row, batch, tokens, width, depth):
+    moment = (draw(15, batch, tokens) * 9).int() % 3 if per_row else 1
+
+    def operation(ops):
+        x, packed = draw(7, batch, tokens, depth).to(ops.dtype), weight(ops, width, depth, (3,)).at(moment)
+        scale, gate = pick(1 + draw(8, 3, width), moment), pick(draw(9, 3, width), moment)
+        stream = getattr(ops, method)(1 + draw(10, batch, tokens, width), x, packed, scale, gate, epsilon=0.1)
+        return [stream.values, normed_values(stream)]
+
+    return operation
 
 
 @sizes(
@@ -102,69 +75,110 @@ def test_gated_linear(tuned, batch, tokens, width, depth):
 )
 @pytest.mark.parametrize("per_row", [False, True])
 def test_add_linear(tuned, per_row, batch, tokens, width, depth):
-    moment = (draw(15, batch, tokens) * 9).int() % 3 if per_row else 1
+    check(tuned, add("add_linear", per_row, batch, tokens, width, depth))
+
+
+@sizes((1, 32, 1024, 7), (1, 32, 1024, 3072), (1, 98, 3072, 14336))
+def test_add_linear_centered(tuned, batch, tokens, width, depth):
+    check(tuned, add("add_linear_centered", batch > 1, batch, tokens, width, depth))
+
+
+@pytest.mark.parametrize(
+    ("batch", "tokens", "heads", "key_heads", "dim", "depth", "is_normed"),
+    [
+        (2, 10, 8, 1, 16, 72, False),
+        (1, 70, 0, 1, 32, 64, False),
+        (2, 9, 6, 2, 32, 64, True),
+        (1, 9, 3, 0, 32, 64, False),
+        pytest.param(1, 10, 8, 1, 256, 1024, False, marks=gpu),
+        pytest.param(1, 51, 8, 1, 256, 1024, False, marks=gpu),
+        pytest.param(1, 528, 8, 1, 256, 2048, False, marks=gpu),
+        pytest.param(1, 50, 15, 5, 64, 720, False, marks=gpu),
+        pytest.param(1, 170, 16, 8, 128, 2048, True, marks=gpu),
+    ],
+)
+def test_rotary_qkv(tuned, batch, tokens, heads, key_heads, dim, depth, is_normed):
+    positions, scales = tokens + 40, 1 + draw(16, heads + key_heads, dim) if is_normed else None
+    span = Span(torch.tensor([7, 30][:batch], dtype=torch.int32, device=DEVICE), 3)
 
     def operation(ops):
-        x, packed = draw(7, batch, tokens, depth).to(ops.dtype), weight(ops, width, depth, (3,)).at(moment)
-        scale, gate = pick(1 + draw(8, 3, width), moment), pick(draw(9, 3, width), moment)
-        stream = ops.add_linear(draw(10, batch, tokens, width), x, packed, scale, gate)
-        if stream.squares is None:
-            return [stream.values, stream.scaled]
+        cache = draw(11, batch, positions, 2 * key_heads, dim).to(ops.dtype)
+        x, packed = (
+            normed(ops, batch, tokens, depth),
+            weight(ops, (heads + 2 * key_heads) * dim, depth, paired=dim),
+        )
+        q = ops.rotary_qkv(x, packed, draw(12, 2, positions, dim // 2), cache, span, scales)
+        return [result for result in (q, cache) if result.numel()]
+
+    check(tuned, operation)
+
+
+@pytest.mark.parametrize(
+    ("batch", "tokens", "heads", "dim", "depth", "parts"),
+    [
+        (2, 10, 3, 24, 72, 3),
+        (1, 70, 2, 32, 64, 2),
+        pytest.param(1, 32, 24, 128, 1024, 3, marks=gpu),
+        pytest.param(1, 144, 24, 128, 3072, 2, marks=gpu),
+    ],
+)
+def test_normed_qkv(tuned, batch, tokens, heads, dim, depth, parts):
+    scales, angles = (
+        1 + draw(16, parts - 1, heads * dim),
+        draw(12, tokens, dim // 2, 2) if parts == 3 else None,
+    )
+
+    def operation(ops):
+        cache = draw(11, batch, tokens + 9, 2, heads, dim).to(ops.dtype)
+        x, packed = normed(ops, batch, tokens, depth), weight(ops, parts * heads * dim, depth)
+        q = ops.normed_qkv(x, packed, scales, angles, cache[:, 4 : 4 + tokens])
+        return [result for result in (q, cache) if result.numel()]
+
+    check(tuned, operation)
+
+
+@pytest.mark.parametrize(
+    ("tokens", "heads", "key_heads", "dim", "keys", "lengths", "lead", "causal"),
+    [
+        (11, 8, 1, 16, 150, [130, 20], 1, False),
+        (70, 2, 2, 72, 70, None, 0, False),
+        (66, 4, 1, 32, 90, [63], 0, False),
+        (20, 6, 2, 48, 100, [70, 0], 0, True),
+        pytest.param(10, 8, 1, 256, 539, [513], 0, False, marks=gpu),
+        pytest.param(51, 8, 1, 256, 1019, [968], 1, False, marks=gpu),
+        pytest.param(528, 8, 1, 256, 528, [515], 0, False, marks=gpu),
+        pytest.param(256, 16, 16, 72, 256, None, 0, False, marks=gpu),
+        pytest.param(32, 24, 24, 128, 130, None, 0, False, marks=gpu),
+        pytest.param(170, 16, 8, 128, 200, [3], 0, True, marks=gpu),
+    ],
+)
+def test_attend(tuned, tokens, heads, key_heads, dim, keys, lengths, lead, causal):
+    batch = len(lengths) if lengths else 2
+    seen = lengths and Span(torch.tensor(lengths, dtype=torch.int32, device=DEVICE), 5)
+    own = seen._replace(offset=2) if causal else None
+    cache = draw(13, batch, keys, 2, key_heads, dim)
+    for request, length in enumerate(lengths or ()):
+        cache[request, length + (2 + tokens if causal else 5) :] = torch.nan
+
+    def operation(ops):
+        k, v = cache.to(ops.dtype).unbind(2)
         return [
-            stream.values,
-            stream.scaled * (stream.squares.sum(0) / width + 1e-6).rsqrt().view(batch, tokens, 1),
+            ops.attend(draw(14, batch, tokens, heads, dim, spread=2).to(ops.dtype), k, v, seen, lead, own)
         ]
 
     check(tuned, operation)
 
 
 @pytest.mark.parametrize(
-    ("batch", "tokens", "heads", "dim", "depth"),
-    [
-        (2, 10, 8, 16, 72),
-        (1, 70, 0, 32, 64),
-        pytest.param(1, 10, 8, 256, 1024, marks=gpu),
-        pytest.param(1, 51, 8, 256, 1024, marks=gpu),
-        pytest.param(1, 528, 8, 256, 2048, marks=gpu),
-    ],
+    ("batch", "tokens", "heads", "dim", "keys"),
+    [(2, 20, 24, 24, 80), pytest.param(1, 32, 24, 128, 144, marks=gpu)],
 )
-def test_rotary_qkv(tuned, batch, tokens, heads, dim, depth):
-    positions = tokens + 40
-    span = Span(torch.tensor([7, 30][:batch], dtype=torch.int32, device=DEVICE), 3)
+def test_attend_counted(tuned, batch, tokens, heads, dim, keys):
+    log_counts = (draw(17, batch, keys) * 2).round().abs().log()
 
     def operation(ops):
-        cache = draw(11, batch, positions, 2, dim).to(ops.dtype)
-        packed = weight(ops, (heads + 2) * dim, depth, paired=dim)
-        q = ops.rotary_qkv(
-            normed(ops, batch, tokens, depth), packed, draw(12, 2, positions, dim // 2), cache, span
-        )
-        return [q, cache] if heads else [cache]
-
-    check(tuned, operation)
-
-
-@pytest.mark.parametrize(
-    ("tokens", "heads", "key_heads", "dim", "keys", "lengths", "lead"),
-    [
-        (11, 8, 1, 16, 150, [130, 20], 1),
-        (70, 2, 2, 72, 70, None, 0),
-        (66, 4, 1, 32, 90, [63], 0),
-        pytest.param(10, 8, 1, 256, 539, [513], 0, marks=gpu),
-        pytest.param(51, 8, 1, 256, 1019, [968], 1, marks=gpu),
-        pytest.param(528, 8, 1, 256, 528, [515], 0, marks=gpu),
-        pytest.param(256, 16, 16, 72, 256, None, 0, marks=gpu),
-    ],
-)
-def test_attend(tuned, tokens, heads, key_heads, dim, keys, lengths, lead):
-    batch = len(lengths) if lengths else 2
-    seen = lengths and Span(torch.tensor(lengths, dtype=torch.int32, device=DEVICE), 5)
-    cache = draw(13, batch, keys, 2, key_heads, dim)
-    for request, length in enumerate(lengths or ()):
-        cache[request, length + 5 :] = torch.nan
-
-    def operation(ops):
-        k, v = cache.to(ops.dtype).unbind(2)
-        return [ops.attend(draw(14, batch, tokens, heads, dim, spread=2).to(ops.dtype), k, v, seen, lead)]
+        k, v = draw(13, batch, keys, 2, heads, dim).to(ops.dtype).unbind(2)
+        return [ops.attend_counted(normed(ops, batch, tokens, heads * dim), k, v, log_counts)]
 
     check(tuned, operation)
 

@@ -1,9 +1,11 @@
 """Flash attention. Query heads that share a key head are rows of one tile. Keys may be split over blocks."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
+from torch import Tensor
 
 from qi_kernels.gpu.dependent import await_inputs, prefetch, release_next
 from qi_kernels.gpu.epilogue import zeros
@@ -28,6 +30,29 @@ class Heads:
     """Some block of keys may hold one that a query must not see."""
     settled: bool
     """No running kernel writes the keys before `starts`."""
+    parts: int
+    """Of the queries' sums of squares."""
+    epsilon: float
+
+
+class Sight(NamedTuple):
+    """The tensors that say which keys a query sees, and how much each counts."""
+
+    starts: Tensor | None
+    own_starts: Tensor | None
+    """Where the queries stand, if attention is causal."""
+    log_counts: Tensor | None = None
+    squares: Tensor | None = None
+    """If present, the queries still have to be divided by their root mean."""
+
+
+class Reach(NamedTuple):
+    """The numbers that go with them."""
+
+    tokens: int
+    offset: int
+    lead: int
+    own_offset: int
 
 
 @triton.jit
@@ -52,9 +77,29 @@ def softmax_step(scores, visible, peak, total, H: tl.constexpr):
     return weights, decay, new_peak, total * decay + tl.sum(weights, 1)
 
 
-@triton.jit(do_not_specialize=["tokens", "offset", "lead", "span"])
+@triton.jit
+def key_limits(request, token, sight, reach):
+    """Where earlier passes' keys end, where all end, and where those that each token sees do."""
+    start = 0 if sight.starts is None else tl.load(sight.starts + request)
+    length = start + reach.offset
+    limits = tl.where(token < reach.lead, length - reach.tokens + reach.lead, length)
+    if sight.own_starts is not None:
+        own = tl.load(sight.own_starts + request) + reach.own_offset
+        length, limits = tl.maximum(length, own + reach.tokens), tl.maximum(limits, own + token + 1)
+    return start, length, limits
+
+
+@triton.jit
+def _inverse_rms(squares, rows, live, tokens, H: tl.constexpr):
+    parts = tl.arange(0, triton.next_power_of_2(H.parts))[None, :]
+    squares += parts * (tl.num_programs(2) // (H.count // H.shared) * tokens) + rows[:, None]
+    total = tl.sum(tl.load(squares, live[:, None] & (parts < H.parts), 0.0), 1)
+    return tl.rsqrt(total * (1 / (H.count * H.dim)) + H.epsilon)[:, None]
+
+
+@triton.jit(do_not_specialize=[*Reach._fields, "span"])
 def attention(
-    q, k, v, out, key_batch_stride, starts, log_totals, tokens, offset, lead, span,
+    q, k, v, out, key_batch_stride, sight, log_totals, tokens, offset, lead, own_offset, span,
     H: tl.constexpr, T: tl.constexpr, DEPENDENT: tl.constexpr,
 ):  # fmt: skip
     release_next(DEPENDENT)
@@ -63,14 +108,11 @@ def attention(
     rows = tl.program_id(0) * T.rows + tl.arange(0, T.rows)
     token, head = rows // H.shared, key_head * H.shared + rows % H.shared
     live = token < tokens
-    length = offset
-    if starts is not None:
-        length += tl.load(starts + request)
-    limits = tl.where(token < lead, length - tokens + lead, length)
+    _, length, limits = key_limits(request, token, sight, Reach(tokens, offset, lead, own_offset))
     first, end = split * span, tl.minimum(split * span + span, length)
     k += request * key_batch_stride + key_head * H.dim
     v += request * key_batch_stride + key_head * H.dim
-    if DEPENDENT and log_totals is not None and tl.program_id(0) == 0:
+    if DEPENDENT and (log_totals is not None or T.rows <= 32) and tl.program_id(0) == 0:
         for start in range(first, end, T.columns):
             lines = tl.minimum(start + tl.arange(0, T.columns), end - 1)[:, None] * H.key_stride
             lines += tl.arange(0, H.block // 16)[None, :] * 16
@@ -80,7 +122,9 @@ def attention(
 
     q += (request * tokens + token) * H.query_stride + head * H.dim
     queries = _load(q, live, 0, H.block, H.dim)
-    mixed = zeros(T.rows, H.block)
+    mixed, factors = zeros(T.rows, H.block), 1.0
+    if sight.squares is not None:
+        factors = _inverse_rms(sight.squares, request * tokens + token, live, tokens, H)
     if H.tail:
         query_tails = _load(q, live, H.block, H.tail, H.dim)
         mixed_tails = zeros(T.rows, H.tail)
@@ -89,11 +133,15 @@ def attention(
         at = first + start + tl.arange(0, T.columns)
         keys = _load(k + at * H.key_stride, at < end, 0, H.block, H.dim)
         values = _load(v + at * H.key_stride, at < end, 0, H.block, H.dim)
+        if sight.log_counts is not None:
+            log_counts = tl.load(sight.log_counts + request * length + at, at < end, 0.0)
         scores = tl.dot(queries, keys.T, input_precision="ieee")
         if H.tail:
             key_tails = _load(k + at * H.key_stride, at < end, H.block, H.tail, H.dim)
             value_tails = _load(v + at * H.key_stride, at < end, H.block, H.tail, H.dim)
             scores = tl.dot(query_tails, key_tails.T, scores, input_precision="ieee")
+        if sight.log_counts is not None:
+            scores = scores * factors + log_counts[None, :] * H.dim**0.5
         weights, decay, peak, total = softmax_step(scores, at[None, :] < limits[:, None], peak, total, H)
         weights = weights.to(values.dtype)
         mixed = tl.dot(weights, values, mixed * decay[:, None], input_precision="ieee")

@@ -26,6 +26,7 @@ class Buffers(NamedTuple):
     bias: Tensor | None = None
     weight_scales: Tensor | None = None
     squares: Tensor | None = None
+    """For inputs in 8 bits, their rows' scales stand here."""
     residual: Tensor | None = None
     gate: Tensor | None = None
     scale: Tensor | None = None
@@ -36,6 +37,11 @@ class Buffers(NamedTuple):
     cache: Tensor | None = None
     picks: Tensor | None = None
     """If present, bias, gate and scale are tables, and this says which line each row takes."""
+    head_scales: Tensor | None = None
+    """Of the norm of queries and keys."""
+    out_codes: Tensor | None = None
+    out_scales: Tensor | None = None
+    rotation: Tensor | None = None
 
 
 class Counts(NamedTuple):
@@ -50,12 +56,23 @@ class Counts(NamedTuple):
 @dataclass(frozen=True)
 class Product:
     kind: str
-    """none, gelu, silu, gated, rotary, residual, or partial: a slice of the depth, for `join` to finish."""
+    """plain, gated, rotary, residual, or partial: a slice of the depth, for a join to finish.
+
+    Only a join finishes those that need whole rows: normed, centered and heads.
+    """
     width: int
     depth: int
     max_parts: int = 0
+    epsilon: float = 0
+    """Of the inputs' norm."""
+    out_epsilon: float = 0
+    activation: str = "none"
+    coded: bool = False
+    """The inputs are in 8 bits."""
     head_dim: int = 0
     positions: int = 0
+    cached: int = 0
+    """How many of the outputs go to the cache: the keys, then as many values."""
     cache_stride: int = 0
 
 
@@ -114,7 +131,7 @@ def load_constants(tile, row, column, buffers, counts, P: tl.constexpr, INDEX: t
         HALF: tl.constexpr = P.head_dim // 2
         rows, pairs = _grid(_halves(tile)[0], row, column // 2, INDEX)
         angle = buffers.angles + _positions(buffers, counts, rows) * HALF + pairs % HALF
-        turns = (rows < counts.rows) & (pairs < P.width // 2 - HALF)  # The last head is the value.
+        turns = (rows < counts.rows) & (pairs < (P.width - P.cached // 2) // 2)
         first, second = tl.load(angle, turns, 1.0), tl.load(angle + P.positions * HALF, turns, 0.0)
     else:
         first = _vector(buffers.gate, 1.0, buffers.picks, rows, columns, counts, P.width)
@@ -145,8 +162,9 @@ def load_squares(tile, row, buffers, counts, P: tl.constexpr, INDEX: tl.constexp
 
 
 @triton.jit
-def inverse_rms(squares, P: tl.constexpr):
-    return tl.rsqrt(tl.sum(squares, 1) * (1 / P.depth) + EPSILON)
+def row_factors(squares, P: tl.constexpr):
+    total = tl.sum(squares, 1)
+    return total if P.coded else tl.rsqrt(total * (1 / P.depth) + P.epsilon)
 
 
 @triton.jit
@@ -161,8 +179,16 @@ def _times_sigmoid(x, half_of, DTYPE: tl.constexpr):
 
 
 @triton.jit
-def _gelu(x, DTYPE: tl.constexpr):
-    return _times_sigmoid(x, x * (0.7978845608028654 + 0.035677408136300125 * (x * x)), DTYPE)
+def _activation(x, P: tl.constexpr, DTYPE: tl.constexpr):
+    if P.activation == "gelu":
+        x = _times_sigmoid(x, x * (0.7978845608028654 + 0.035677408136300125 * (x * x)), DTYPE)
+    elif P.activation == "exact_gelu":
+        x = 0.5 * x * (1 + tl.erf(x * 0.5**0.5))
+    elif P.activation == "silu":
+        x = _times_sigmoid(x, 0.5 * x, DTYPE)
+    elif P.activation == "relu":
+        x = tl.where(x < 0, 0.0, x)  # A maximum would hide a NaN.
+    return x
 
 
 @triton.jit
@@ -172,11 +198,9 @@ def activate(tile, constants, P: tl.constexpr, DTYPE: tl.constexpr):
         tile = tile * constants[0] + constants[1]
     if P.kind == "gated":
         gate, up = _halves(tile)
-        tile = _gelu(gate, DTYPE) * up
-    elif P.kind == "gelu":
-        tile = _gelu(tile, DTYPE)
-    elif P.kind == "silu":
-        tile = _times_sigmoid(tile, 0.5 * tile, DTYPE)
+        tile = _activation(gate, P, DTYPE) * up
+    else:
+        tile = _activation(tile, P, DTYPE)
     return tile
 
 
@@ -192,14 +216,14 @@ def _store_heads(
     half, SHIFT: tl.constexpr, row, pair, buffers, counts, P: tl.constexpr, INDEX: tl.constexpr
 ):  # fmt: skip
     HALF: tl.constexpr = P.head_dim // 2
-    QUERIES: tl.constexpr = P.width - 2 * P.head_dim
+    QUERIES: tl.constexpr = P.width - P.cached
     rows, pairs = _grid(half, row, pair, INDEX)
     columns = pairs + pairs // HALF * HALF + SHIFT
     live = rows < counts.rows
     if QUERIES:
         tl.store(buffers.out + rows * QUERIES + columns, half, live & (pairs < QUERIES // 2))
-    if pair + half.shape[1] > QUERIES // 2:
-        slots = rows // counts.tokens * P.cache_stride + _positions(buffers, counts, rows) * 2 * P.head_dim
+    if P.cached and pair + half.shape[1] > QUERIES // 2:
+        slots = rows // counts.tokens * P.cache_stride + _positions(buffers, counts, rows) * P.cached
         cached = (pairs >= QUERIES // 2) & (pairs < P.width // 2)
         tl.store(buffers.cache + slots + (columns - QUERIES), half, live & cached)
 
@@ -215,6 +239,10 @@ def finish(
         _store(buffers.out, tile, row, column // 2, counts, P.width // 2, INDEX, COALESCE)
     elif P.kind == "rotary":
         low, high = _halves(tile)
+        if buffers.head_scales is not None and column < P.width - P.cached // 2:  # The tile is one head.
+            factors = tl.rsqrt(tl.sum(tile * tile, 1) * (1 / P.head_dim) + EPSILON)[:, None]
+            scales = buffers.head_scales + column + INDEX(low, P.head_dim // 2, 1)
+            low, high = low * factors * tl.load(scales), high * factors * tl.load(scales + P.head_dim // 2)
         _store_heads(low * first - high * second, 0, row, column // 2, buffers, counts, P, INDEX)
         _store_heads(
             high * first + low * second, P.head_dim // 2, row, column // 2, buffers, counts, P, INDEX

@@ -88,15 +88,16 @@ class FastWamNetwork:
             self.action.read_context(self._context_rows(inputs, variant.keys), for_actions, depth)
             future = self.video.noise if self.kind == "joint" else None
 
-            def velocity(actions: Tensor, step: int, _: Moment) -> Tensor:
+            def velocity(actions: Tensor, step: int, moment: Moment) -> Tensor:
                 nonlocal future
+                assert isinstance(moment, int)
                 if future is not None:
                     future = self.video.denoise(future, step, scene)
-                stream = self.action.embed(actions, self.embedding, step)
+                stream = self.action.embed(actions, self.embedding, moment)
                 blocks = partial(
-                    self.action, at=Pass(self.cache, self.angles, for_actions, step), depth=depth
+                    self.action, at=Pass(self.cache, self.angles, for_actions, moment), depth=depth
                 )
-                stream = step_cache.run(step, stream, blocks, self.action.final_scale[step])
+                stream = step_cache.run(step, stream, blocks, self.action.final_scale[moment])
                 return ops.linear(stream.values.to(ops.dtype), self.head)
 
             return self.sampler.sample(ops, velocity, inputs, steps)

@@ -39,7 +39,7 @@ def test_the_tuned_operations_agree_with_the_plain_ones(variant, dtype, limit):
         engine = Engine(policy.model.build(ops), backend, max_frames=2)
     expected = run_calls(plain_engine(policy, torch.float32), calls)
     assert relative_error(run_calls(engine, calls), expected) < limit
-    assert {"attention", "residual", "gelu"} <= {site.kind for site in ops.visited}
+    assert {"attention", "counted", "partial"} <= {site.kind for site in ops.visited}
 
 
 class Blind(Ops):

@@ -9,7 +9,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
-from qi_kernels.gpu.attention import LEAST_TOTAL, NO_PEAK, softmax_step
+from qi_kernels.gpu.attention import LEAST_TOTAL, NO_PEAK, Reach, key_limits, softmax_step
 from qi_kernels.gpu.dependent import await_inputs, release_next
 from qi_kernels.gpu.hopper import tiles
 from qi_kernels.gpu.hopper.tiles import LINE
@@ -42,11 +42,13 @@ def _begin(source, corner, slot, full, parts):
 def _softmax(scores, first_key, limits, peak, total, H: gl.constexpr):
     at = first_key + tiles.index(scores, scores.shape[1], 1)
     # As unsigned numbers, places before the first key are beyond any limit.
-    return softmax_step(scores, at.to(gl.uint32) < limits.to(gl.uint32), peak, total, H)
+    return softmax_step(scores, at.to(gl.uint32) < limits.to(gl.uint32)[:, None], peak, total, H)
 
 
-@gluon.jit(do_not_specialize=["tokens", "offset", "lead", "span"])
-def attention(q, k, v, out, starts, log_totals, tokens, offset, lead, span, H: gl.constexpr, T: gl.constexpr):
+@gluon.jit(do_not_specialize=[*Reach._fields, "span"])
+def attention(
+    q, k, v, out, sight, log_totals, tokens, offset, lead, own_offset, span, H: gl.constexpr, T: gl.constexpr
+):
     release_next(True)
     KEY_HEADS: gl.constexpr = H.count // H.shared
     DIM: gl.constexpr = q.block_shape[3]
@@ -54,10 +56,11 @@ def attention(q, k, v, out, starts, log_totals, tokens, offset, lead, span, H: g
     STAGES: gl.constexpr = T.stages
     split, request, key_head = gl.program_id(1), gl.program_id(2) // KEY_HEADS, gl.program_id(2) % KEY_HEADS
     first_token = gl.program_id(0) * (T.rows // H.shared)
-    length, settled = offset, 0
-    if starts is not None:
-        length += gl.load(starts + request)
-        settled = length - offset
+    blank, mixed = tiles.accumulator(T.rows, T.columns), tiles.accumulator(T.rows, DIM)
+    ROW: gl.constexpr = gl.SliceLayout(1, blank.type.layout)
+    row = gl.arange(0, T.rows, ROW)
+    token = first_token + row // H.shared
+    settled, length, limits = key_limits(request, token, sight, Reach(tokens, offset, lead, own_offset))
     top = length - split * span - T.columns
     blocks = gl.cdiv(min(span, max(length - split * span, 1)), T.columns)
     queries, queries_full = tiles.ring(q, 1, T.rows, DIM), tiles.barriers(1)
@@ -79,13 +82,8 @@ def attention(q, k, v, out, starts, log_totals, tokens, offset, lead, span, H: g
             _begin(k, corner, keys.index(stage), keys_full.index(stage), PARTS)
             _begin(v, corner, values.index(stage), values_full.index(stage), PARTS)
 
-    blank, mixed = tiles.accumulator(T.rows, T.columns), tiles.accumulator(T.rows, DIM)
-    ROW: gl.constexpr = gl.SliceLayout(1, blank.type.layout)
     MIXED_ROW: gl.constexpr = gl.SliceLayout(1, mixed.type.layout)
     WEIGHTS: gl.constexpr = gl.DotOperandLayout(0, mixed.type.layout, 2)
-    row = gl.arange(0, T.rows, ROW)
-    token = first_token + row // H.shared
-    limits = gl.where(token < lead, length - tokens + lead, length)[:, None]
     peak, total = gl.full([ROWS], NO_PEAK, gl.float32, ROW), gl.full([ROWS], LEAST_TOTAL, gl.float32, ROW)
     mbarrier.wait(queries_full.index(0), 0)
     mbarrier.wait(keys_full.index(0), 0)

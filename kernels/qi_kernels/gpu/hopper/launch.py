@@ -25,7 +25,7 @@ def matmul(
         return
     inputs = _describe(x, tactic.rows, tactic.depth)
     if tactic.kernel == "resident":
-        weights = _describe(w, tactic.columns, LINE.value)
+        weights = _describe(w, tactic.columns, LINE.value) if w.dtype == x.dtype else w
         launch(resident.matmul, grid, inputs, weights, *rest, num_warps=tactic.warps)
         return
 
@@ -56,4 +56,5 @@ def attend(
 
 def _describe(tensor: Tensor, *block: int) -> Any:
     """For the copy engine (TMA), which reads zeros beyond the tensor's edges, and writes nothing there."""
-    return TensorDescriptor.from_tensor(tensor, list(block), gl.NVMMASharedLayout(128, 16, rank=len(block)))
+    layout = gl.NVMMASharedLayout(128, 8 * tensor.itemsize, rank=len(block))
+    return TensorDescriptor.from_tensor(tensor, list(block), layout)

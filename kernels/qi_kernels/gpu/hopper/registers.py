@@ -9,6 +9,7 @@ from triton.experimental.gluon.language.nvidia import ampere
 
 from qi_kernels.gpu import epilogue
 from qi_kernels.gpu.dependent import await_inputs, release_next
+from qi_kernels.gpu.eight_bit import widen
 from qi_kernels.gpu.epilogue import Counts
 from qi_kernels.gpu.hopper import tiles
 
@@ -63,7 +64,7 @@ def matmul(x, w, buffers, rows, tokens, offset, parts, P: gl.constexpr, T: gl.co
     weights = ()
     for piece in gl.static_range(PIECES):
         if piece >= T.flight:
-            _await_arrival(weights[piece - T.flight])
+            _await_arrival(widen(weights[piece - T.flight], x.dtype.element_ty))
         weights += (gl.load(w + piece * T.depth, cache_modifier=".cg"),)
     shares = gl.zeros([WARPS, ROWS, COLUMNS], gl.float32, MMA)
     blank = gl.sum(_stack(shares), 0)
@@ -78,7 +79,7 @@ def matmul(x, w, buffers, rows, tokens, offset, parts, P: gl.constexpr, T: gl.co
     residual = epilogue.load_residual(blank, row, column, buffers, counts, P, tiles.index)
     gl.thread_barrier()  # Keeps the compiler from putting loads off until the products need them.
     for piece in gl.static_range(PIECES):
-        shares = ampere.mma_v2(inputs[piece], weights[piece], shares)
+        shares = ampere.mma_v2(inputs[piece], widen(weights[piece], inputs[piece].dtype), shares)
     tile = gl.sum(_stack(shares), 0)
     epilogue.finish(
         tile, row, column, 0, constants, residual, buffers, counts, P, tiles.index, epilogue.plain_coalesce

@@ -11,9 +11,43 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from qi_kernels.gpu import epilogue
 from qi_kernels.gpu.dependent import await_inputs, release_next
+from qi_kernels.gpu.eight_bit import widen
 from qi_kernels.gpu.epilogue import Counts
 from qi_kernels.gpu.hopper import tiles
 from qi_kernels.gpu.hopper.tiles import LINE
+
+
+@gluon.jit
+def _fetch_weights(w, weights, pieces_full, column, start):
+    PIECES: gl.constexpr = weights.shape[0] * weights.shape[2] // LINE
+    FLIGHT: gl.constexpr = pieces_full.shape[0]
+    pieces = weights._reinterpret(w.dtype, [PIECES, weights.shape[1], LINE], w.layout)
+    for piece in range(PIECES):
+        full = pieces_full.index(piece % FLIGHT)
+        mbarrier.wait(full, (piece // FLIGHT + 1) % 2)
+        gl.thread_barrier()
+        tiles.fetch(w, (column, start + piece * LINE), pieces.index(piece), full)
+
+
+@gluon.jit
+def _widen_weights(w, weights, column, start, P: gl.constexpr, T: gl.constexpr):
+    """Those in 8 bits come by way of the registers, and in the same bytes at a time."""
+    STEPS: gl.constexpr = weights.shape[0]
+    AHEAD: gl.constexpr = max(1, T.flight * 2 * LINE // T.depth)
+    LAYOUT: gl.constexpr = tiles.row_major(T.depth, 16, gl.num_warps())
+    columns = column + gl.arange(0, T.columns, gl.SliceLayout(1, LAYOUT))[:, None]
+    depths = start + gl.arange(0, T.depth, gl.SliceLayout(0, LAYOUT))[None, :]
+    w += gl.minimum(columns, P.width - 1) * P.depth + depths
+    loaded = ()
+    for step in gl.static_range(STEPS + AHEAD):
+        if step >= AHEAD:
+            weights.index(step - AHEAD).store(widen(loaded[step - AHEAD], weights.dtype))
+        if step < STEPS:
+            loaded += (
+                gl.load(w + step * T.depth, depths + step * T.depth < P.depth, 0.0, cache_modifier=".cg"),
+            )
+    hopper.fence_async_shared()
+    gl.thread_barrier()
 
 
 @gluon.jit(do_not_specialize=Counts._fields)
@@ -26,15 +60,14 @@ def matmul(x, w, buffers, rows, tokens, offset, parts, P: gl.constexpr, T: gl.co
     counts = Counts(rows, tokens, offset, parts)
     row, column, split = gl.program_id(0) * T.rows, gl.program_id(1) * T.columns, gl.program_id(2)
     start = split * STEPS * T.depth
-    weights, pieces_full = tiles.ring(w, STEPS, T.columns, T.depth), tiles.barriers(FLIGHT)
+    weights, pieces_full = tiles.ring(x, STEPS, T.columns, T.depth), tiles.barriers(FLIGHT)
     inputs, inputs_full = tiles.ring(x, SLOTS, T.rows, T.depth), tiles.barriers(SLOTS)
-    pieces = weights._reinterpret(w.dtype, [PIECES, weights.shape[1], LINE], w.layout)
     hopper.fence_async_shared()
-    for piece in range(PIECES):
-        full = pieces_full.index(piece % FLIGHT)
-        mbarrier.wait(full, (piece // FLIGHT + 1) % 2)
-        gl.thread_barrier()
-        tiles.fetch(w, (column, start + piece * LINE), pieces.index(piece), full)
+    WIDENS: gl.constexpr = w.dtype != x.dtype
+    if WIDENS:
+        _widen_weights(w, weights, column, start, P, T)
+    else:
+        _fetch_weights(w, weights, pieces_full, column, start)
     product = tiles.accumulator(T.columns, T.rows)
     constants = tiles.load_constants(product, row, column, buffers, counts, P)
 
@@ -44,7 +77,7 @@ def matmul(x, w, buffers, rows, tokens, offset, parts, P: gl.constexpr, T: gl.co
         tiles.fetch(x, (row, start + step * T.depth), inputs.index(step), inputs_full.index(step))
     residual = tiles.load_residual(product, row, column, buffers, counts, P)
     squares = tiles.load_squares(product, row, buffers, counts, P)
-    for last in gl.static_range(PIECES - FLIGHT, PIECES):
+    for last in gl.static_range(PIECES if WIDENS else PIECES - FLIGHT, PIECES):
         mbarrier.wait(pieces_full.index(last % FLIGHT), last // FLIGHT % 2)
     for step in gl.static_range(STEPS):
         mbarrier.wait(inputs_full.index(step % SLOTS), step // SLOTS % 2)

@@ -11,6 +11,7 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
 from qi_kernels.gpu import epilogue
 from qi_kernels.gpu.dependent import await_inputs, release_next
+from qi_kernels.gpu.eight_bit import widen
 from qi_kernels.gpu.epilogue import Counts
 from qi_kernels.gpu.hopper import tiles
 
@@ -41,8 +42,8 @@ def _locate(turn, rows, T: gl.constexpr):
 
 
 @gluon.jit
-def _fetch_weights(w, weights, full, slot, column, depth, T: gl.constexpr):
-    mbarrier.expect(full.index(slot), (T.rows + T.tail + T.columns) * T.depth * 2)
+def _fetch_weights(x, w, weights, full, slot, column, depth, T: gl.constexpr):
+    mbarrier.expect(full.index(slot), w.block_type.nbytes + x.block_type.nbytes // T.rows * (T.rows + T.tail))
     tma.async_copy_global_to_shared(w, [column, depth], full.index(slot), weights.index(slot))
 
 
@@ -52,7 +53,7 @@ def _load(x, x_tail, w, rings, rows, P: gl.constexpr, T: gl.constexpr):
     STEPS: gl.constexpr = tiles.steps(P, T)
     _, first_column, first_split = _locate(0, rows, T)
     for first in range(T.stages):
-        _fetch_weights(w, weights, full, first, first_column, (first_split * STEPS + first) * T.depth, T)
+        _fetch_weights(x, w, weights, full, first, first_column, (first_split * STEPS + first) * T.depth, T)
     await_inputs(True)
     for turn in range(_turns(rows, P, T)):
         row, column, split = _locate(turn, rows, T)
@@ -61,7 +62,7 @@ def _load(x, x_tail, w, rings, rows, P: gl.constexpr, T: gl.constexpr):
             slot = count % T.stages
             if count >= T.stages:
                 mbarrier.wait(empty.index(slot), (count // T.stages - 1) % 2)
-                _fetch_weights(w, weights, full, slot, column, depth, T)
+                _fetch_weights(x, w, weights, full, slot, column, depth, T)
             tma.async_copy_global_to_shared(x, [row, depth], full.index(slot), inputs.index(slot))
             if T.tail:
                 corner = (row + T.rows, depth)
@@ -84,11 +85,15 @@ def _step(product, tail, count, rings, FIRST: gl.constexpr, WITH_TAIL: gl.conste
     slot = count % T.stages
     mbarrier.wait(full.index(slot), count // T.stages % 2)
     block, rows = weights.index(slot), inputs.index(slot).permute((1, 0))
+    WIDENS: gl.constexpr = weights.dtype != inputs.dtype
+    if WIDENS:
+        block = widen(block.load(gl.DotOperandLayout(0, product.type.layout, 2)), inputs.dtype)
     product = hopper.warpgroup_mma(block, rows, product, use_acc=not FIRST, is_async=True)
     if WITH_TAIL:
         rows_after = tails.index(slot).permute((1, 0))
         tail = hopper.warpgroup_mma(block, rows_after, tail, use_acc=not FIRST, is_async=True)
-    return _wait(product, tail, 1, WITH_TAIL)
+    # Widened weights stand in registers, which the next step needs.
+    return _wait(product, tail, 0 if WIDENS else 1, WITH_TAIL)
 
 
 @gluon.jit
@@ -118,7 +123,8 @@ def _tile(
 ):  # fmt: skip
     row, column, split = place
     first, empty = turn * tiles.steps(P, T), rings[4]
-    product, tail = tiles.accumulator(T.columns, T.rows), tiles.accumulator(T.columns, max(8, T.tail))
+    product = tiles.accumulator(T.columns, T.rows, rings[1].dtype)
+    tail = tiles.accumulator(T.columns, max(8, T.tail), rings[1].dtype)
     blanks = _chunks(product, tail, WITH_TAIL, T)
     AHEAD: gl.constexpr = _chunks_ahead(T)
     product, tail = _step(product, tail, first, rings, True, WITH_TAIL, T)
@@ -180,7 +186,7 @@ def matmul(
     weights, inputs = tiles.ring(w, T.stages, T.columns, T.depth), tiles.ring(x, T.stages, T.rows, T.depth)
     tails = tiles.ring(x, T.stages, T.tail, T.depth) if T.tail else inputs
     rings = (weights, inputs, tails, tiles.barriers(T.stages), tiles.barriers(T.stages))
-    staging = inputs if out is None else tiles.ring(x, 1, T.chunk, out.block_shape[2]).index(0)
+    staging = inputs if out is None else tiles.ring(out, 1, T.chunk, out.block_shape[2]).index(0)
     hopper.fence_async_shared()
     counts = Counts(rows, tokens, offset, parts)
     gl.warp_specialize(

@@ -9,7 +9,7 @@ from qi_kernels.gpu import epilogue
 from qi_kernels.gpu.epilogue import PAIR_RUN
 
 LINE = gl.constexpr(64)
-"""Elements in a swizzled line of shared memory. A wider tile is stored as whole tiles of this width."""
+"""16-bit elements in a swizzled line of shared memory. A wider tile is stored as tiles of this width."""
 
 
 @gluon.constexpr_function
@@ -19,7 +19,8 @@ def steps(P, T):
 
 @gluon.jit
 def ring(source, SLOTS: gl.constexpr, ROWS: gl.constexpr, COLUMNS: gl.constexpr):
-    return gl.allocate_shared_memory(source.dtype, [SLOTS, ROWS, COLUMNS], gl.NVMMASharedLayout(128, 16))
+    LAYOUT: gl.constexpr = gl.NVMMASharedLayout(128, source.dtype.primitive_bitwidth)
+    return gl.allocate_shared_memory(source.dtype, [SLOTS, ROWS, COLUMNS], LAYOUT)
 
 
 @gluon.jit
@@ -52,10 +53,11 @@ def store(target, corner, tile, staging):
 
 
 @gluon.jit
-def accumulator(ROWS: gl.constexpr, COLUMNS: gl.constexpr):
-    return gl.zeros(
-        [ROWS, COLUMNS], gl.float32, gl.NVMMADistributedLayout([3, 0], [gl.num_warps(), 1], [16, COLUMNS, 16])
-    )
+def accumulator(ROWS: gl.constexpr, COLUMNS: gl.constexpr, INPUTS: gl.constexpr = gl.bfloat16):
+    DEPTH: gl.constexpr = 256 // INPUTS.primitive_bitwidth
+    WIDEST: gl.constexpr = min(COLUMNS, 128) if INPUTS.is_int8() else COLUMNS  # Triton stops short of 256.
+    LAYOUT: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [gl.num_warps(), 1], [16, WIDEST, DEPTH])
+    return gl.zeros([ROWS, COLUMNS], gl.int32 if INPUTS.is_int8() else gl.float32, LAYOUT)
 
 
 @gluon.jit
@@ -96,7 +98,7 @@ def coalesce(tile):
 @gluon.jit
 def arrange(product, P: gl.constexpr):
     """A product is [columns, rows]. Epilogues that read a value for each element take it row by row."""
-    tile = gl.permute(product, (1, 0))
+    tile = gl.permute(product.to(gl.float32), (1, 0))
     if P.kind == "rotary":
         tile = gl.convert_layout(tile, row_major(tile.shape[1], 2 * PAIR_RUN, gl.num_warps()))
     elif P.kind == "residual":
@@ -131,5 +133,5 @@ def norm_factors(product, squares, buffers, P: gl.constexpr):
         factors = 1.0
     else:
         LAYOUT: gl.constexpr = gl.SliceLayout(1, arrange(product, P).type.layout)
-        factors = gl.convert_layout(epilogue.inverse_rms(squares, P), LAYOUT)[:, None]
+        factors = gl.convert_layout(epilogue.row_factors(squares, P), LAYOUT)[:, None]
     return factors

@@ -1,0 +1,63 @@
+"""To and from 8 bits, inside other kernels."""
+
+import triton
+import triton.language as tl
+
+from qi_kernels import eight_bit
+
+GROUP, LEAST_PEAK = tl.constexpr(eight_bit.GROUP), tl.constexpr(eight_bit.LEAST_PEAK)
+ROUNDER = tl.constexpr(1.5 * 2**23)
+"""A small number added to this is rounded to an integer, which is then the sum's lowest bits."""
+
+# The hardware's conversions run at a quarter of the rate of these, which take four codes at a time.
+_SPREAD = "prmt.b32 $0, $2, 0, 0x9180; prmt.b32 $1, $2, 0, 0xB3A2;"
+# The bits are moved to where bf16 has them, and a factor of 2^120 corrects the exponent.
+_FROM_FP8 = "shl.b32 $x, $x, 4; and.b32 $x, $x, 0x87F087F0; fma.rn.bf16x2 $x, $x, factor, other;"
+# 128 + the low seven bits, less 128 or 256, as the sign bit says.
+_FROM_INT8 = (
+    "lop3.b32 other, $x, 0x00800080, 0xC300C300, 0xEA; lop3.b32 $x, $x, 0x007F007F, 0x43004300, 0xEA;"
+    "fma.rn.bf16x2 $x, $x, factor, other;"
+)
+
+
+def _widening(factor: str, pair: str) -> tl.constexpr:
+    start = f".reg .b32 factor, other, codes; mov.b32 factor, {factor}; mov.b32 other, 0x80008000;"
+    spread = "mov.b32 codes, $2;" + _SPREAD.replace("$2", "codes")
+    return tl.constexpr("{" + start + spread + pair.replace("$x", "$0") + pair.replace("$x", "$1") + "}")
+
+
+WIDEN_FP8, WIDEN_INT8 = _widening("0x7B807B80", _FROM_FP8), _widening("0x3F803F80", _FROM_INT8)
+
+
+@triton.jit
+def widen(weights, DTYPE: tl.constexpr):
+    """Exactly, to the inputs' type."""
+    if weights.dtype == DTYPE or not DTYPE.is_bf16():
+        wide = weights.to(DTYPE)
+    else:
+        CODE: tl.constexpr = WIDEN_INT8 if weights.dtype.is_int8() else WIDEN_FP8
+        codes = weights.to(tl.int8, bitcast=True)
+        wide = tl.inline_asm_elementwise(CODE, "=r,=r,r", [codes], tl.bfloat16, True, 4)
+    return wide
+
+
+@triton.jit
+def store_coded(values, factor, row, buffers, WIDTH: tl.constexpr):
+    """`values * factor` is one whole row, with zeros beyond `WIDTH`."""
+    CODE: tl.constexpr = buffers.out_codes.dtype.element_ty
+    GROUPS: tl.constexpr = values.numel // GROUP
+    within = tl.arange(0, GROUP)
+    values = tl.reshape(values, (GROUPS, GROUP))
+    if buffers.rotation is not None:
+        rotation = tl.load(buffers.rotation + within[:, None] * GROUP + within[None, :])
+        values = tl.dot(values, rotation, input_precision="ieee")
+    values = values.to(tl.float32)
+    # Compared as integers, a NaN is the largest. It then reaches the output by way of the scale.
+    peak = tl.max(tl.abs(values).to(tl.int32, bitcast=True)).to(tl.float32, bitcast=True)
+    scale = tl.where(peak < LEAST_PEAK, LEAST_PEAK, peak) * (1 / (127 if CODE.is_int8() else 448))
+    values *= tl.div_rn(1.0, scale)
+    if CODE.is_int8():
+        values = (values + ROUNDER).to(tl.int32, bitcast=True)
+    columns = tl.arange(0, GROUPS)[:, None] * GROUP + within[None, :]
+    tl.store(buffers.out_codes + row * WIDTH + columns, values.to(CODE), columns < WIDTH)
+    tl.store(buffers.out_scales + row, scale * factor)
