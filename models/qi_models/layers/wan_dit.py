@@ -72,7 +72,7 @@ class Layer(NamedTuple):
     """What follows the self-attention."""
 
     out: Weight
-    cross_q: Weight
+    cross_q: Projection
     cross_out: Weight
     up: Weight
     down: Weight
@@ -159,7 +159,7 @@ class WanDit:
                 stream.values, mixed, layer.out, self.cross_scales[index], first.gate[moment]
             )
             k, v = at.context.cache[index, :, : log_counts.shape[1]].unbind(2)
-            mixed = ops.attend_counted(ops.linear(stream, layer.cross_q), k, v, log_counts)
+            mixed = ops.attend_counted(ops.add_linear(None, stream, *layer.cross_q), k, v, log_counts)
             stream = ops.add_linear_centered(stream.values, mixed, layer.cross_out, second.scale[moment])
             hidden = ops.linear(stream, layer.up.at(moment), "gelu")
             following = self.final_scale if is_last else self.modulations[2 * index + 2].scale
@@ -184,9 +184,7 @@ def _load_qkv(block: Loader, shift: Tensor, parts: str) -> Projection:
 
 
 def _load_cross_kv(load: Loader) -> Projection:
-    """No RoPE comes between a query's scale and a key's, so the keys take both."""
-    scales = load.floats("norm_q.weight") * load.floats("norm_k.weight")
-    return Projection(load.ops.pack(*_joined(load, "kv")), scales[None])
+    return Projection(load.after_norm(None, *_joined(load, "kv")), load.floats("norm_k.weight")[None])
 
 
 def _load_layer(load: Loader, shift: Tensor) -> Layer:
@@ -195,7 +193,9 @@ def _load_layer(load: Loader, shift: Tensor) -> Layer:
 
     return Layer(
         out=read("self_attn.o"),
-        cross_q=read("cross_attn.q", load.floats("norm3.bias")),
+        cross_q=Projection(
+            read("cross_attn.q", load.floats("norm3.bias")), load.floats("cross_attn.norm_q.weight")
+        ),
         cross_out=read("cross_attn.o"),
         up=read("ffn.0", shift),
         down=read("ffn.2"),
