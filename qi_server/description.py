@@ -42,7 +42,7 @@ def describe_model(name: str, settings: Settings) -> dict[str, Any]:
             for precision, dtype in PRECISIONS.items()
         },
         "steps": model.steps,
-        "horizon": signature.noise_shape[0],
+        "horizon": signature.horizon,
         "action_dim": signature.action_dim,
         "action_space": signature.robot.actions.space if signature.robot else None,
         "default_prompt": signature.default_prompt,

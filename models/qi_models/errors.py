@@ -23,3 +23,10 @@ class RequestError(ValueError):
     def __init__(self, message: str, cause: Cause = "invalid_input") -> None:
         super().__init__(message)
         self.cause = cause
+
+
+class Undecodable(RequestError):
+    """The model ran as it should, and its tokens are no action chunk."""
+
+    def __init__(self, fault: str) -> None:
+        super().__init__(f"actions: the model's tokens are no action chunk: {fault}", "invalid_output")

@@ -15,7 +15,7 @@ from qi_kernels.frames import Frame
 from qi_kernels.ops import Ops
 from qi_models.errors import LoadError
 from qi_models.files import default_cache
-from qi_models.robot import Robot
+from qi_models.robot import Robot, read_robot
 from qi_models.sampler import Prefix
 
 Floats = NDArray[np.floating[Any]]
@@ -25,6 +25,10 @@ Ranges = tuple[tuple[float, float], ...]
 """For each joint, the lowest and highest of its usual values in training."""
 MAX_CAMERAS = 16
 WARM_UP_PROMPT = "wait"
+FAMILY_OPTIONS = (
+    *("steps", "lerobot_version", "statistics", "embodiment", "action_tokenizer"),
+    *("dit_cache", "variant", "shift", "predict_frames"),
+)
 
 
 @dataclass(frozen=True)
@@ -37,6 +41,8 @@ class Options:
     optional_cameras: Sequence[str] = ()
     lerobot_version: Literal["0.4", "0.5"] | None = None
     statistics: str | None = None
+    embodiment: str | None = None
+    action_tokenizer: Path | None = None
     base_model: str | None = None
     dit_cache: bool | Sequence[int] = False
     tasks: Sequence[str] = ()
@@ -44,6 +50,12 @@ class Options:
     shift: float | None = None
     predict_frames: bool = False
     cache_dir: Path = field(default_factory=default_cache)
+
+    def refuse_others(self, family: str, *taken: str) -> None:
+        """An option that is silently ignored would pass for one that took effect."""
+        for name in FAMILY_OPTIONS:
+            if getattr(self, name) and name not in taken:
+                raise LoadError(f"--{name.replace('_', '-')} is not for {family}")
 
     @classmethod
     def among(cls, settings: object) -> "Options":
@@ -78,12 +90,18 @@ class Signature:
     """For calls that bring none, where the training stack draws the same at every call."""
     switches: tuple[int, ...] = ()
     """The actions of which a robot gets only the sign."""
+    unused_rows: int = 0
+    """Those at the end of the model's chunk that training left out."""
 
     def __post_init__(self) -> None:
         if all(camera.presence == "unused" for camera in self.cameras):
             raise LoadError("the checkpoint lists no camera")
         if len(self.cameras) > MAX_CAMERAS:
             raise LoadError(f"the checkpoint lists {len(self.cameras)} cameras; the limit is {MAX_CAMERAS}")
+
+    @property
+    def horizon(self) -> int:
+        return self.noise_shape[0] - self.unused_rows
 
     def switched(self, actions: Floats) -> Floats:
         """Apart from `Processor.decode`, so that a check of rounding errors sees no jump."""
@@ -174,6 +192,14 @@ class WorldNetwork(Network, Protocol):
         """
 
 
+@runtime_checkable
+class TokenNetwork(Network, Protocol):
+    """Its last stage adds a token to `output`, and runs until `finished`. Later runs change neither."""
+
+    output: Tensor
+    finished: Tensor
+
+
 class Build(Protocol):
     def __call__(
         self, ops: Ops, resident: bool = True, on_read: Callable[[int, int], None] | None = None
@@ -203,6 +229,15 @@ class Model:
     """What else of the family's shapes the actions."""
     learn_prompts: Callable[[Sequence[str]], Future[None] | None] | None = None
     """Where a new prompt takes long: starts on them, and gives what to wait for. None once all are known."""
+    continues: bool = True
+    """Whether it can continue committed actions, by real-time chunking."""
+    probe: Processor | None = None
+    """Where rounding can change the actions outright, as it can a token: gives numbers that it cannot."""
+
+    @property
+    def comparable(self) -> "Model":
+        """What to hold against the same model in another precision."""
+        return replace(self, processor=self.probe, probe=None) if self.probe else self
 
 
 class Shape(NamedTuple):
@@ -210,3 +245,26 @@ class Shape(NamedTuple):
 
     preset: str
     tokens: int
+
+
+@dataclass(frozen=True)
+class Family:
+    name: str
+    summary: str
+    module: str
+    """It has `open_checkpoint(folder, options)` and `open_random(name, tiny, options)`."""
+    shapes: Mapping[str, Shape]
+    types: tuple[str, ...] = ()
+    """Other names by which a checkpoint's config.json knows it."""
+
+
+def stand_in_signature(preset: str | None, side: int, noise_shape: tuple[int, int]) -> Signature:
+    """For random weights: a preset's robot, or else two cameras under LeRobot's kind of names."""
+    if not preset:
+        cameras = tuple(Camera((f"observation.images.{name}",), (side, side)) for name in ("top", "wrist"))
+        return Signature(cameras, ("observation.state",), 8, 7, noise_shape)
+    robot = read_robot(preset)
+    cameras = tuple(Camera(names[:1], (side, side)) for names in robot.cameras.values() if names)
+    return Signature(
+        cameras, ("state",), len(robot.state_names), len(robot.actions.names), noise_shape, robot
+    )

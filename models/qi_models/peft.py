@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -14,7 +15,7 @@ from qi_models.errors import LoadError
 from qi_models.files import Stored, read_json
 from qi_models.interface import Options
 from qi_models.sources import fetch_checkpoint
-from qi_models.weights import Rows, TensorFile, Tensors, pick
+from qi_models.weights import WEIGHTS, Rows, TensorFile, Tensors, pick, renamed
 
 CONFIG = "adapter_config.json"
 DOWN, UP = ".lora_A.weight", ".lora_B.weight"
@@ -38,7 +39,32 @@ class Config(Stored):
     target_parameters: Annotated[list[str], Field(max_length=0)] | None = None
 
 
-def find_base(folder: Path, options: Options) -> Path:
+def has_adapter(folder: Path, options: Options) -> bool:
+    found = (folder / CONFIG).exists()
+    if found and any(folder.glob(f"{WEIGHTS}*")):
+        raise LoadError(f"{folder} has both {WEIGHTS} and an adapter; keep the one that you mean to serve")
+    if options.base_model and not found:
+        raise LoadError(f"--base-model is for a PEFT adapter, and {folder} has no {CONFIG}")
+    return found
+
+
+def open_weights(
+    folder: Path,
+    options: Options,
+    rename: Callable[[str], str | None],
+    rename_all: Callable[[list[str]], dict[str, str]] | None = None,
+) -> tuple[Tensors, Path]:
+    """A folder's own weights, or its base's with its adapter merged, and the file that holds most."""
+    is_adapter, config = has_adapter(folder, options), folder / "config.json"
+    home = _find_base(folder, options) if is_adapter else folder
+    file = TensorFile(home / WEIGHTS, rename_all or partial(renamed, rename))
+    file.require_floats()
+    if not is_adapter and config.exists() and read_json(config, dict).get("use_peft"):
+        raise LoadError(f"{folder / CONFIG} is missing; if the adapter is merged, set use_peft to false")
+    return Adapted(file, folder, rename) if is_adapter else file, file.path
+
+
+def _find_base(folder: Path, options: Options) -> Path:
     config = read_json(folder / CONFIG, Config)
     name = options.base_model or config.base_model_name_or_path
     if not name:

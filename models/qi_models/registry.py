@@ -1,26 +1,17 @@
 """Finds the family that a model's name or files belong to."""
 
-from dataclasses import dataclass
 from importlib import import_module
+from importlib.metadata import entry_points
 from pathlib import Path
 
 from qi_models.errors import LoadError
-from qi_models.files import read_json
-from qi_models.interface import Model, Options, Shape
+from qi_models.files import first_line, read_json
+from qi_models.interface import Family, Model, Options, Shape
 from qi_models.sources import fetch_checkpoint
 
 RANDOM = "random:"
 TINY = "-tiny"
-
-
-@dataclass(frozen=True)
-class Family:
-    name: str
-    summary: str
-    module: str
-    """It has `open_checkpoint(folder, options)` and `open_random(name, tiny, options)`."""
-    shapes: dict[str, Shape]
-
+ENTRY_POINTS = "qi.families"
 
 FAMILIES = {
     family.name: family
@@ -43,12 +34,46 @@ FAMILIES = {
             "qi_models.fastwam",
             {"libero": Shape("libero", 128), "robotwin": Shape("robotwin", 128)},
         ),
+        Family(
+            "groot",
+            "GR00T N1.7: Qwen3-VL and a flow-matching DiT; NVIDIA's or LeRobot's checkpoints",
+            "qi_models.groot",
+            {"libero": Shape("libero", 20)},
+            types=("Gr00tN1d7",),
+        ),
+        Family(
+            "smolvla",
+            "SmolVLA: SmolVLM2 and a flow-matching action network; LeRobot's checkpoints",
+            "qi_models.smolvla",
+            {"libero": Shape("libero", 20)},
+        ),
     )
 }
+"""The built-in ones."""
+
+
+def families() -> dict[str, Family]:
+    return {name: find_family(name) for name in _names()}
+
+
+def find_family(name: str) -> Family:
+    """Another package's family is imported only when it is asked for, and never replaces one of Qi's."""
+    for family in FAMILIES.values():
+        if name in (family.name, *family.types):
+            return family
+    for point in entry_points(group=ENTRY_POINTS, name=name):
+        try:
+            family = point.load()
+        except Exception as error:
+            raise LoadError(f"the family {name!r} in {point.value} is broken: {first_line(error)}") from error
+        if not (isinstance(family, Family) and family.name == name):
+            raise LoadError(f"the entry point {point.value} must be a Family named {name!r}")
+        return family
+    raise LoadError(f"the model family {name!r} is not supported; Qi serves {', '.join(_names())}")
 
 
 def random_family(name: str) -> Family | None:
-    return _family(name.removeprefix(RANDOM).removesuffix(TINY)) if name.startswith(RANDOM) else None
+    return find_family(name.removeprefix(RANDOM).removesuffix(TINY)) if name.startswith(RANDOM) else None
 
 
 def open_model(name: str, options: Options) -> Model:
@@ -59,13 +84,18 @@ def open_model(name: str, options: Options) -> Model:
     if (file := Path(name).expanduser()).suffix == ".pt" and not file.is_dir():
         return import_module(FAMILIES["fastwam"].module).open_checkpoint(file, options)
     folder = fetch_checkpoint(name, options.cache_dir)
-    config = folder / "config.json"
+    if (folder / "qi_export.json").exists():
+        return import_module("qi_models.exports.reader").open_export(folder, options)
+    return import_module(find_family(_type(folder)).module).open_checkpoint(folder, options)
+
+
+def _type(folder: Path) -> str:
+    config = read_json(folder / "config.json", dict) if (folder / "config.json").exists() else {}
+    if stated := config.get("type") or config.get("model_type"):
+        return str(stated)
     # openpi is the one stack that records no type.
-    family = _family(str(read_json(config, dict).get("type", "pi05")) if config.exists() else "pi05")
-    return import_module(family.module).open_checkpoint(folder, options)
+    return "pi05"
 
 
-def _family(name: str) -> Family:
-    if name not in FAMILIES:
-        raise LoadError(f"the model family {name!r} is not supported; Qi serves {', '.join(FAMILIES)}")
-    return FAMILIES[name]
+def _names() -> list[str]:
+    return list(dict.fromkeys([*FAMILIES, *sorted(entry_points(group=ENTRY_POINTS).names)]))

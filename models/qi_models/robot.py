@@ -61,6 +61,7 @@ class Openpi(Table):
     convention: Literal["none", "aloha", "unitree_g1"] = "none"
     default_prompt: str | None = None
     max_tokens: Count | None = None
+    black_views: Annotated[tuple[Annotated[int, Field(ge=0, le=2)], ...], Field(max_length=2)] | None = None
     lora_scale: Positive | None = None
     nested: Names = ()
     channels_first: bool = False

@@ -29,6 +29,16 @@ def fetch_checkpoint(name: str, cache_dir: Path) -> Path:
     return path / "pretrained_model" if (path / "pretrained_model").is_dir() else path
 
 
+def find_side_file(checkpoint: Path, source: str, name: str) -> Path | None:
+    """A file of the folder or hub repository that a checkpoint names, if it is on this machine."""
+    if (path := checkpoint / source / name).is_file():
+        return path
+    with suppress(ValueError):
+        if isinstance(cached := huggingface_hub.try_to_load_from_cache(source, name), str):
+            return Path(cached)
+    return None
+
+
 def fetch_hub_file(repository: str, name: str) -> Path:
     try:
         huggingface_hub.get_hf_file_metadata(

@@ -1,19 +1,25 @@
 """Text to token ids, from a SentencePiece model or a `tokenizer.json`."""
 
+import logging
 import re
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
-import huggingface_hub
 import sentencepiece
 import tokenizers
 
-from qi_models.errors import LoadError
+from qi_models.errors import LoadError, RequestError
 from qi_models.files import first_line
-from qi_models.sources import fetch_hub_file
+from qi_models.sources import fetch_hub_file, find_side_file
+
+log = logging.getLogger(__name__)
+
+NO_TOKEN = -1
+SPARE_SHARE = 0.005
+"""An embedding is padded with up to this share of rows that no token has."""
 
 
 class Tokenizer(NamedTuple):
@@ -21,6 +27,25 @@ class Tokenizer(NamedTuple):
     """Adds no special token."""
     bos: int
     size: int
+    added: int = 0
+    """How many of its tokens, at the end, were added after it was trained."""
+
+
+def check_size(tokenizer: Tokenizer, vocabulary: int) -> None:
+    if abs(tokenizer.size - vocabulary) > SPARE_SHARE * vocabulary:
+        log.warning(
+            "the tokenizer has %d tokens and the model %d: unless it is training's, actions are wrong",
+            tokenizer.size,
+            vocabulary,
+        )
+
+
+def check_ids(ids: Sequence[int], most: int, vocabulary: int) -> None:
+    if len(ids) > most:
+        # Training would cut some off: a part of the task, or of the state.
+        raise RequestError(f"prompt: it makes {len(ids)} tokens, and the model takes at most {most}")
+    if max(ids) >= vocabulary:
+        raise RequestError(f"prompt: it has token {max(ids)}, and the model knows {vocabulary} tokens")
 
 
 def locate_tokenizer(
@@ -29,28 +54,28 @@ def locate_tokenizer(
     hub_id: str,
     names: tuple[str, ...],
     download: Callable[[], Path] | None = None,
+    part: str = "tokenizer",
 ) -> Path:
     """Look where the user says, else in the checkpoint, the hub's cache, then `download` or the hub."""
     if given and given.is_file():
         return given
-    folder = given or checkpoint / "tokenizer"
+    folder, flag = given or checkpoint / part, f"--{part.replace('_', '-')}"
     for path in (folder / name for name in names):
         if path.is_file():
             return path
     if given:
-        raise LoadError(f"--tokenizer {given} is neither a file nor a folder with {' or '.join(names)}")
+        raise LoadError(f"{flag} {given} is neither a file nor a folder with {' or '.join(names)}")
     try:
-        cached = (huggingface_hub.try_to_load_from_cache(hub_id, name) for name in names)
-        found = next((Path(path) for path in cached if isinstance(path, str)), None)
+        found = next(filter(None, (find_side_file(checkpoint, hub_id, name) for name in names)), None)
         found = found or (download() if download else fetch_hub_file(hub_id, names[0]))
     except (LoadError, ValueError) as error:
         raise LoadError(
-            f"no tokenizer: {folder / names[0]} is missing, and {error}. Pass --tokenizer PATH"
+            f"no tokenizer: {folder / names[0]} is missing, and {error}. Pass {flag} PATH"
         ) from error
     return found
 
 
-def read_tokenizer(path: Path) -> Tokenizer:
+def read_tokenizer(path: Path, needs_bos: bool = True) -> Tokenizer:
     try:
         if path.suffix.lower() == ".json":
             fast = tokenizers.Tokenizer.from_str(path.read_text("utf-8-sig"))
@@ -58,15 +83,16 @@ def read_tokenizer(path: Path) -> Tokenizer:
             fast.no_truncation()
             tokenizer = Tokenizer(
                 lambda text: fast.encode(text, add_special_tokens=False).ids,
-                fast.token_to_id("<bos>"),
+                NO_TOKEN if (bos := fast.token_to_id("<bos>")) is None else bos,
                 fast.get_vocab_size(),
+                fast.get_vocab_size() - fast.get_vocab_size(with_added_tokens=False),
             )
         else:
             pieces = sentencepiece.SentencePieceProcessor(model_file=str(path))
             tokenizer = Tokenizer(pieces.encode, pieces.bos_id(), pieces.vocab_size())
     except Exception as error:  # `tokenizers` raises nothing narrower.
         raise LoadError(f"{path} is not a tokenizer: {first_line(error)}") from error
-    if tokenizer.bos is None or tokenizer.bos < 0:
+    if needs_bos and tokenizer.bos == NO_TOKEN:
         raise LoadError(f"the tokenizer {path} has no <bos> token")
     return tokenizer
 

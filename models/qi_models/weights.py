@@ -18,6 +18,7 @@ from qi_models.errors import LoadError
 from qi_models.files import Stored, read_json, stamp
 
 T = TypeVar("T")
+WEIGHTS = "model.safetensors"
 Shapes = dict[str, tuple[int, ...]]
 Rows = list[int] | None
 """Those to read of a table; None for all."""
@@ -29,6 +30,19 @@ def with_biases(weights: Shapes) -> Shapes:
         for name, shape in weights.items()
         for part, part_shape in (("weight", shape), ("bias", shape[:1]))
     }
+
+
+def under(prefix: str, shapes: Shapes) -> Shapes:
+    return {f"{prefix}.{name}": shape for name, shape in shapes.items()}
+
+
+def count_parameters(shapes: Shapes, *dropped: str) -> int:
+    """Of the tensors in whose names nothing of `dropped` occurs."""
+    return sum(math.prod(shape) for name, shape in shapes.items() if not any(d in name for d in dropped))
+
+
+def is_norm_weight(name: str) -> bool:
+    return "norm" in name and name.endswith("weight") and ".linear." not in name
 
 
 class Tensors(Protocol):
@@ -68,6 +82,15 @@ def release_pages(paths: Iterable[Path], device: torch.device) -> None:
     for path in paths if shares_memory(device) else ():
         with path.open("rb") as file:
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def renamed(rename: Callable[[str], str | None], keys: list[str]) -> dict[str, str]:
+    """From each name to its key. `rename` gives None for a tensor that is never read."""
+    stored: dict[str, str] = {}
+    for key in keys:
+        if (name := rename(key)) and stored.setdefault(name, key) != key:
+            raise LoadError(f"the checkpoint has one tensor twice, as {stored[name]} and as {key}")
+    return stored
 
 
 class ShardIndex(Stored):
@@ -184,16 +207,35 @@ class Loader:
         loaded = load(*arguments)
         return lambda: loaded
 
+    def pack(self, matrix: Tensor, bias: Tensor | None = None, paired: int = 0) -> Weight:
+        """A layer's projection, in 8 bits if that is the precision.
+
+        What runs at every step waits for its weights and not for the arithmetic, so its inputs stay wide.
+        """
+        weight = self.ops.pack(matrix, bias, paired=paired)
+        return self.ops.narrow(weight, codes_inputs=not self.prefix.startswith(self.looped))
+
     def after_norm(
         self, shift: Tensor | None, matrix: Tensor, bias: Tensor | None = None, paired: int = 0
     ) -> Weight:
         """A norm's shift is constant, so its product is part of the next projection's bias."""
         if shift is not None:
             bias = torch.nn.functional.linear(shift, matrix.float(), bias)
-        return self.ops.pack(matrix, bias, paired=paired)
+        return self.pack(matrix, bias, paired)
 
     def _read(self, name: str, dtype: torch.dtype, rows: Rows = None) -> Tensor:
         if self.on_read:
             self.seen.add(self.prefix + name)
             self.on_read(len(self.seen), len(self.tensors.shapes))
         return self.tensors.read(self.prefix + name, self.ops.device, dtype, rows)
+
+
+def builder(
+    tensors: Tensors, looped: tuple[str, ...], network: Callable[..., T], *arguments: object
+) -> Callable[..., T]:
+    """A `Model.build` that calls `network` with a loader and the arguments."""
+
+    def build(ops: Ops, resident: bool = True, on_read: Callable[[int, int], None] | None = None) -> T:
+        return network(Loader(tensors, ops, resident, on_read, looped), *arguments)
+
+    return build

@@ -163,7 +163,7 @@ def as_its_client_sends(message: Message, signature: Signature) -> dict[str, Any
 
 
 def _checked(actions: Any, signature: Signature, source: object) -> Floats:
-    shape = (signature.noise_shape[0], signature.action_dim)
+    shape = (signature.horizon, signature.action_dim)
     if not isinstance(actions, np.ndarray) or actions.dtype.kind != "f" or actions.shape != shape:
         raise LoadError(
             f"{source} has actions of shape {list(np.shape(actions))}, and the model {list(shape)}"

@@ -43,7 +43,9 @@ def test_it_skips_four_steps_stays_near_and_keeps_nothing_between_calls(family):
     assert 1e-4 < relative_error(actions, exact.infer(first)["actions"]) < 0.2
 
     variant = encode(exact, [first])[0].variant
-    work = [len(count_work(policy.model, variant, torch.float32)["action"]) for policy in (cached, exact)]
+    work = [
+        len(count_work(policy.model, variant, policy.backend.ops)["action"]) for policy in (cached, exact)
+    ]
     assert 0.6 < work[0] / work[1] < 0.7
 
 

@@ -18,13 +18,13 @@ import torch
 from huggingface_hub import save_torch_state_dict
 from safetensors.torch import load_file
 
-from qi_models import orbax, pi, weights
+from qi_models import orbax, paligemma, pi, weights
 from qi_models.errors import LoadError
 from qi_models.interface import Options
 from qi_models.orbax import OrbaxArrays
-from qi_models.pi.jax import LAYERS, JaxTensors
+from qi_models.paligemma.jax import LAYERS, JaxTensors
+from qi_models.paligemma.tensors import EXPERT
 from qi_models.pi.random import FULL
-from qi_models.pi.tensors import EXPERT
 from qi_models.registry import open_model
 from qi_models.robot import BUILT_IN
 from qi_server.checks.kernels import act
@@ -68,7 +68,7 @@ def test_the_same_weights_in_lerobots_current_format_give_the_same_actions(check
     with current.json("config.json") as config:
         config |= {"chunk_size": policy.metadata["horizon"], "num_inference_steps": policy.model.steps}
     # The resize runs inside the network, and belongs to the processing.
-    monkeypatch.setattr(pi.lerobot, "Canvas", lambda *_, **__: policy.model.processor.canvas)
+    monkeypatch.setattr(paligemma.lerobot, "Canvas", lambda *_, **__: policy.model.processor.canvas)
     observation = policy.reader.read(saved.observation)
     actions = act(
         policy.model, current.load().engine, [(observation, policy.model.processor.encode(observation))]

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from qi_models.errors import LoadError
-from qi_models.pi.tensors import EMBEDDING, EXPERT, LANGUAGE, VISION
+from qi_models.paligemma.tensors import EMBEDDING, EXPERT, LANGUAGE, VISION
 from qi_server import Policy
 from scripts.recordings import WEIGHTS
 from tests.models.checks import assert_as_recorded, assert_refused
@@ -37,7 +37,7 @@ TROSSEN = "assets/trossen/norm_stats.json"
         ),
         ("action_time_mlp_in.bias", torch.ones(32), "one tensor twice"),
         ("action_out_proj.bias", torch.full((32,), torch.nan), "NaN"),
-        (f"{VISION}.embeddings.position_embedding.weight", torch.ones(257, 128), "257 patches"),
+        (f"{VISION}.embeddings.position_embedding.weight", torch.ones(257, 128), "patches is 257"),
     ],
 )
 def test_a_wrong_tensor_is_named(checkpoint, name, tensor, cause):

@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 
 from qi_models.errors import RequestError
 from qi_models.interface import Observation, Options
-from qi_models.pi import prompt
-from qi_models.pi.joints import AlohaJoints
+from qi_models.joints import AlohaJoints
+from qi_models.paligemma import prompt
 from qi_models.registry import open_model
 from qi_models.tokenizer import read_tokenizer
 from scripts.recordings import TOKENIZER, TOLERANCE

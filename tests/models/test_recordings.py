@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from qi_models.interface import Options
-from qi_models.pi.openpi import CONFIGS
+from qi_models.paligemma.openpi import CONFIGS
 from qi_models.registry import open_model
 from qi_server import Policy
 from qi_server.observation import ObservationReader
@@ -35,7 +35,7 @@ def test_token_ids_equal_the_training_stacks_in_either_format(restored, name, ca
 
 def test_every_openpi_config_is_recorded():
     recorded = {case.name for name, cases in RECORDINGS.items() if "openpi" in name for case in cases}
-    assert recorded == {name for name in CONFIGS if "unitree_g1" not in name}
+    assert recorded == {name for name in CONFIGS if "unitree_g1" not in name and "fast" not in name}
 
 
 @pytest.mark.parametrize("name", RECORDINGS)

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from qi_models.errors import LoadError, RequestError
 from qi_models.interface import Camera, Signature
-from qi_models.pi.joints import AlohaJoints, LegacyAlohaJoints
+from qi_models.joints import AlohaJoints, LegacyAlohaJoints
 from qi_models.robot import BUILT_IN, Robot, read_robot
 from qi_server import Policy
 from qi_server.checks.scenes import make_scene

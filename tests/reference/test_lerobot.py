@@ -13,8 +13,8 @@ import torch
 from lerobot.policies.factory import get_policy_class, make_policy_config
 from safetensors.torch import load_file
 
+from qi_models.paligemma.tensors import canonical_names
 from qi_models.pi.random import FULL
-from qi_models.pi.tensors import canonical_names
 from qi_server import Policy
 from qi_server.checks.report import Plan, run_checks
 from qi_server.client import connect
@@ -108,4 +108,4 @@ def test_full_size_tensors_equal_lerobots(family):
     # No shape records the number of heads.
     paligemma = policy.model.paligemma_with_expert.paligemma.config
     heads = (paligemma.vision_config.num_attention_heads, paligemma.text_config.num_attention_heads)
-    assert heads == (FULL.vision.heads, FULL.language.heads)
+    assert heads == (FULL.backbone.vision.heads, FULL.backbone.language.heads)

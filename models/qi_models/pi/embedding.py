@@ -3,23 +3,16 @@
 The times of all steps are known at load, so all that depends on time alone is computed then.
 """
 
-import math
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from qi_kernels.ops import Stream, pick
-from qi_models.layers.gemma import GemmaSizes, adaptive_norms, plain_norms
-from qi_models.pi.tensors import EXPERT
+from qi_models.layers.decoder import DecoderSizes, adaptive_norms, plain_norms
+from qi_models.layers.time import mix_in_times
+from qi_models.paligemma.tensors import EXPERT
 from qi_models.sampler import Moment
 from qi_models.weights import Loader
-
-
-def embed_times(times: list[float], width: int, shortest: float, longest: float) -> Tensor:
-    periods = shortest * (longest / shortest) ** torch.linspace(0, 1, width // 2, dtype=torch.float64)
-    angles = torch.tensor(times, dtype=torch.float32)[:, None] * (2 * math.pi / periods)
-    return torch.cat([angles.sin(), angles.cos()], 1).float()
 
 
 class Pi05Embedding:
@@ -27,7 +20,7 @@ class Pi05Embedding:
 
     state_tokens = 0
 
-    def __init__(self, load: Loader, sizes: GemmaSizes, times: Tensor) -> None:
+    def __init__(self, load: Loader, sizes: DecoderSizes, times: Tensor) -> None:
         self.ops = load.ops
         hidden = F.silu(F.linear(times, *load.affine("time_mlp_in")))
         self.norms = adaptive_norms(
@@ -46,16 +39,12 @@ class Pi0Embedding:
 
     state_tokens = 1
 
-    def __init__(self, load: Loader, sizes: GemmaSizes, times: Tensor) -> None:
+    def __init__(self, load: Loader, sizes: DecoderSizes, times: Tensor) -> None:
         self.ops = load.ops
         self.norms = plain_norms(load / EXPERT, sizes, len(times))
         self.state = self.ops.pack(*load.affine("state_proj"))
-        matrix, bias = load.affine("action_in_proj")
-        mixer, mixer_bias = load.affine("time_mlp_in")
-        for_actions, for_time = mixer.chunk(2, 1)
-        self.mix_in = self.ops.pack(
-            for_actions @ matrix, for_actions @ bias + F.linear(times, for_time, mixer_bias)
-        )
+        mixer = mix_in_times(load.affine("action_in_proj"), load.affine("time_mlp_in"), times)
+        self.mix_in = self.ops.pack(*mixer)
         self.mix_out = self.ops.pack(*load.affine("time_mlp_out"))
 
     def __call__(self, actions: Tensor, state: Tensor | None, moment: Moment) -> Stream:

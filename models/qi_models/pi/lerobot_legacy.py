@@ -8,15 +8,16 @@ import numpy as np
 from qi_kernels.frames import Canvas
 from qi_models import lerobot
 from qi_models.errors import LoadError
-from qi_models.files import Stored, read_json
+from qi_models.files import read_json
 from qi_models.interface import Camera, Options, Signature
-from qi_models.lerobot import ACTION, STATE, Feature, Kind, Modes
+from qi_models.joints import Joints, LegacyAlohaJoints
+from qi_models.lerobot import ACTION, EMPTY_CAMERA, STATE, Feature, Kind, Modes
 from qi_models.normalize import Normalizer
-from qi_models.pi import prompt
-from qi_models.pi.joints import Joints, LegacyAlohaJoints
-from qi_models.pi.lerobot import EMPTY_CAMERA, TOKENIZER_FILES, check_fit
-from qi_models.pi.processor import PiProcessor
+from qi_models.paligemma import prompt
+from qi_models.paligemma.lerobot import TOKENIZER_FILES, check_resolution
+from qi_models.pi.lerobot import check_family
 from qi_models.pi.tensors import Sizes
+from qi_models.processor import FlowProcessor
 from qi_models.robot import Count, read_robot
 from qi_models.tokenizer import locate_tokenizer, read_tokenizer
 from qi_models.weights import TensorFile
@@ -24,10 +25,8 @@ from qi_models.weights import TensorFile
 EPSILON = 1e-8
 
 
-class Config(Stored):
+class Config(lerobot.PolicyConfig):
     type: Literal["pi0"]
-    input_features: dict[str, Feature]
-    output_features: dict[str, Feature]
     normalization_mapping: Modes
     n_action_steps: Count
     """The length of the chunk that this generation draws, whatever its `chunk_size`."""
@@ -38,10 +37,11 @@ class Config(Stored):
     use_delta_joint_actions_aloha: Literal[False] = False
 
 
-def read_processor(folder: Path, sizes: Sizes, options: Options) -> PiProcessor:
+def read_processor(folder: Path, sizes: Sizes, options: Options) -> FlowProcessor:
     path = folder / "config.json"
     config, weights = read_json(path, Config), TensorFile(folder / "model.safetensors")
-    check_fit(path, config.type, config.resize_imgs_with_padding, config.output_features, sizes)
+    check_family(path, config.type, sizes)
+    check_resolution(path, config.resize_imgs_with_padding, sizes.backbone)
     if options.lerobot_version or options.statistics:
         raise LoadError(f"{path} is LeRobot 0.3's, which takes neither --lerobot-version nor --statistics")
     if STATE not in config.input_features:
@@ -68,10 +68,10 @@ def read_processor(folder: Path, sizes: Sizes, options: Options) -> PiProcessor:
         for key, size in lerobot.read_cameras(config.input_features, path).items()
     )
     robot = read_robot(options.preset) if options.preset else None
-    return PiProcessor(
-        sizes,
+    return FlowProcessor(
+        sizes.capacity,
         Signature(cameras, (STATE,), *dims, (config.n_action_steps, sizes.action_width), robot),
-        Canvas(sizes.image_side, sizes.vision.patch, pad=-1.0, quantized=False),
+        Canvas(sizes.backbone.image_side, sizes.backbone.vision.patch, pad=-1.0, quantized=False),
         read_tokenizer(locate_tokenizer(options.tokenizer, folder, prompt.PALIGEMMA, TOKENIZER_FILES)),
         prompt.lerobot_task,
         config.tokenizer_max_length,

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from qi_models.pi.jax import JaxTensors
+from qi_models.paligemma.jax import JaxTensors
 from qi_models.weights import Loader
 from tests.server.live import serve
 

@@ -9,7 +9,7 @@ import torch
 
 from qi_kernels.ops import Ops
 from qi_models.errors import LoadError
-from qi_models.pi.tensors import EXPERT
+from qi_models.paligemma.tensors import EXPERT
 from qi_server import Policy
 from qi_server.backend import Backend
 from qi_server.checks import kernels

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from qi_models.errors import LoadError
 from qi_models.orbax import OrbaxArrays
-from qi_models.pi.tensors import EMBEDDING, EXPERT, LANGUAGE, PROJECTOR, VISION
+from qi_models.paligemma.tensors import EMBEDDING, EXPERT, LANGUAGE, PROJECTOR, VISION
 from qi_models.weights import Rows, Shapes
 
 IMAGE, TEXT = "PaliGemma/img", "PaliGemma/llm"

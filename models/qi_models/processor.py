@@ -1,31 +1,73 @@
-"""From an observation to the network's inputs, and from its output to actions in the robot's units."""
+"""From an observation to a network's inputs, and from its output to actions in the robot's units.
+
+It serves every model that reads square frames, then a prompt, and draws a chunk by flow matching.
+"""
 
 from bisect import bisect_left
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import product
+from typing import NamedTuple
 
 import numpy as np
+import torch
 
 from qi_kernels.frames import Canvas, Frame
-from qi_models.errors import RequestError
-from qi_models.interface import Call, Floats, Image, Observation, Signature
+from qi_models.errors import LoadError
+from qi_models.interface import Call, Floats, Image, Observation, Options, Signature
+from qi_models.joints import Joints
 from qi_models.normalize import Normalizer
-from qi_models.pi.joints import Joints
-from qi_models.pi.network import Variant, Workload
-from qi_models.pi.prompt import PromptFormat
-from qi_models.pi.tensors import Sizes
 from qi_models.resize import letterbox, pillow_bilinear, torch_bilinear
-from qi_models.sampler import Arrays, Euler, Prefix
-from qi_models.tokenizer import Tokenizer
+from qi_models.sampler import Arrays, Euler, Prefix, reused_steps
+from qi_models.tokenizer import Tokenizer, check_ids, check_size
 
 TOKEN_BUCKETS = (16, 32, 48, 64, 96, 128, 160)
 USUAL_TASK = "put the cup on the plate"
 
+PromptFormat = Callable[[Tokenizer, str, Floats], list[int]]
+"""From a task and a normalised state to token ids."""
+
+
+class Capacity(NamedTuple):
+    """What the network's tensors allow."""
+
+    vocabulary: int
+    image_tokens: int
+    action_width: int
+    state_width: int
+    reads_state: bool
+    """Otherwise the state is in the prompt, if anywhere, and may be of any length."""
+
+
+class Variant(NamedTuple):
+    """Absent cameras and padding cost nothing: positions count only real tokens, so they can be left out."""
+
+    views: int
+    tokens: int
+
 
 @dataclass(frozen=True)
-class PiProcessor:
-    sizes: Sizes
+class Workload:
+    canvas: Canvas
+    largest: Variant
+    sampler: Euler
+    periods: tuple[float, float]
+    state_width: int
+
+    @property
+    def buffers(self) -> dict[str, tuple[tuple[int, ...], torch.dtype]]:
+        """But for the sampler's."""
+        return {
+            "tokens": ((1, self.largest.tokens), torch.int32),
+            "prefix_length": ((1,), torch.int32),
+            "state": ((1, 1, self.state_width), torch.float32),
+        }
+
+
+@dataclass(frozen=True)
+class FlowProcessor:
+    capacity: Capacity
     signature: Signature
     canvas: Canvas
     tokenizer: Tokenizer
@@ -53,9 +95,28 @@ class PiProcessor:
     def token_buckets(self) -> tuple[int, ...]:
         return (*(size for size in TOKEN_BUCKETS if size < self.max_tokens), self.max_tokens)
 
+    def configured(self, options: Options) -> "FlowProcessor":
+        """Checked against the network, and with the user's choices."""
+        capacity, signature = self.capacity, self.signature.with_optional(options.optional_cameras)
+        if signature.action_dim > capacity.action_width or (
+            capacity.reads_state and signature.state_dim > capacity.state_width
+        ):
+            raise LoadError(
+                f"{signature.state_dim} state values and {signature.action_dim} actions do not fit "
+                f"the model's widths of {capacity.state_width} and {capacity.action_width}"
+            )
+        check_size(self.tokenizer, capacity.vocabulary)
+        signature = replace(
+            signature,
+            state_range=self.joints.state_range(self.state_normalizer.usual),
+            action_range=self.action_normalizer.usual,
+        )
+        steps = options.steps or self.steps
+        return replace(self, signature=signature, steps=steps, reused=reused_steps(options.dit_cache, steps))
+
     def workload(self) -> Workload:
         largest = Variant(len(self.signature.cameras), self.max_tokens)
-        return Workload(self.canvas, largest, self.sampler, self.periods)
+        return Workload(self.canvas, largest, self.sampler, self.periods, self.capacity.state_width)
 
     def samples(self, observation: Observation) -> list[Call]:
         call, presences = self.encode(observation), [camera.presence for camera in self.signature.cameras]
@@ -68,7 +129,7 @@ class PiProcessor:
         return [
             Call(
                 Variant(count, size),
-                {**call.arrays, "prefix_length": np.array([count * self.canvas.patches + size])},
+                {**call.arrays, "prefix_length": np.array([count * self.capacity.image_tokens + size])},
                 [call.frames[0]] * count,
             )
             for count, size in product(views, buckets)
@@ -80,21 +141,12 @@ class PiProcessor:
     def encode(self, observation: Observation) -> Call:
         state = self._normalize(observation.state)
         ids = self.prompt_format(self.tokenizer, observation.prompt, state)
-        if len(ids) > self.max_tokens:
-            # Training would cut off the tail, which holds the end of the task or the state.
-            raise RequestError(
-                f"prompt: it makes {len(ids)} tokens, and the model takes at most {self.max_tokens}"
-            )
-        if max(ids) >= self.sizes.vocabulary:
-            raise RequestError(
-                f"prompt: it has token {max(ids)}, and the model knows {self.sizes.vocabulary} tokens"
-            )
-
+        check_ids(ids, self.max_tokens, self.capacity.vocabulary)
         frames = [self._frame(image) for image in observation.images if image is not None]
         arrays = {
             "tokens": np.array(ids),
-            "prefix_length": np.array([len(frames) * self.canvas.patches + len(ids)]),
-            "state": state[: self.sizes.state_width],  # Only pi0.5 may have more, and it reads the prompt's.
+            "prefix_length": np.array([len(frames) * self.capacity.image_tokens + len(ids)]),
+            "state": state[: self.capacity.state_width],
             "noise": observation.noise,
             **self.sampler.unguided,
         }

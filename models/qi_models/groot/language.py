@@ -1,0 +1,87 @@
+"""Qwen3 over the chat that holds the frames and the task, then the mixer, in which all tokens see each other.
+
+Outside, the images' tokens come first and the text's after them. Only Qwen3 needs them in the chat's order.
+"""
+
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from qi_kernels.ops import Span, Stream, Weight
+from qi_models.groot.blocks import DIFFUSERS_EPSILON, Blocks, Norm
+from qi_models.groot.images import Grid
+from qi_models.groot.processor import Workload
+from qi_models.groot.tensors import DIFFUSERS, EMBEDDING, HEAD, LANGUAGE, MIXER, Sizes
+from qi_models.layers.decoder import Context, Decoder, origin, plain_norms, rotary_frequencies, rotary_table
+from qi_models.weights import Loader
+
+
+class Chat(NamedTuple):
+    sources: Tensor
+    """For each place in the chat, its token."""
+    places: Tensor
+    """For each token, its place."""
+    angles: Tensor
+
+
+class Language:
+    def __init__(self, load: Loader, sizes: Sizes, workload: Workload) -> None:
+        self.ops, self.sizes, self.origin = load.ops, sizes, origin(load)
+        self.chats = {grid: self._lay_out(grid, workload) for grid in workload.grids}
+        qwen = load / LANGUAGE
+        self.embed_tokens = load.table(EMBEDDING)
+        self.qwen = Decoder(qwen, sizes.language, plain_norms(qwen, sizes.language), sizes.language.depth)
+        self.final_norm, mixer = Norm.read(load / HEAD, "vlln", DIFFUSERS_EPSILON), load / MIXER
+        names = (f"{DIFFUSERS.blocks}.{index}.norm{n}" for index in range(sizes.mixer.depth) for n in (1, 3))
+        # No norm follows the mixer, so any may stand in for it.
+        norms = [*(Norm.read(mixer, name, DIFFUSERS_EPSILON) for name in names), self.final_norm]
+        self.mixer = Blocks(mixer, DIFFUSERS, norms)
+
+    def __call__(self, images: Tensor, text: Tensor, length: Tensor, grid: Grid, depth: int | None) -> Tensor:
+        """`images` is the image encoder's result, and `text` has `length` ids before its padding."""
+        ops, chat, count = self.ops, self.chats[grid], images.shape[1]
+        tokens = torch.cat([images[:1], self.embed_tokens(text)], 1)
+        total, sizes = tokens.shape[1], self.sizes.language
+        cache = [tokens.new_empty(1, total, 2 * sizes.key_heads, sizes.head_dim)] * sizes.depth
+        context = Context(cache, chat.angles, self.origin, self.origin, causal=True)
+        stream = self.qwen.enter(tokens.index_select(1, chat.sources[:total]))
+        for index in range(sizes.depth)[:depth]:
+            if 0 < index < len(images):
+                tapped = images[index, None].to(stream.values.dtype)
+                stream = self.qwen.enter(stream.values.index_add(1, chat.places[:count], tapped), index)
+            stream = self.qwen.run_layer(index, stream, context)
+
+        def attend(stream: Stream, qkv: Weight) -> Tensor:
+            q, k, v = ops.linear(stream, qkv).unflatten(-1, (3, self.sizes.mixer.heads, -1)).unbind(2)
+            return ops.attend(q, k, v, Span(length, count))
+
+        # GR00T reads the last layer before Qwen3's own final norm.
+        values, (scale, shift, epsilon) = stream.values.index_select(1, chat.places[:total]), self.final_norm
+        stream = self.mixer.norms[0].start(
+            ops, F.layer_norm(values.float(), (sizes.width,), scale[0], shift[0], epsilon)
+        )
+        for index in range(self.sizes.mixer.depth)[:depth]:
+            stream = self.mixer.run(index, stream, attend)
+        return stream.values.to(ops.dtype)
+
+    def _lay_out(self, grid: Grid, workload: Workload) -> Chat:
+        """A position is a time, a row and a column. In text all three count up together."""
+        area, first_text = grid.rows * grid.columns, workload.views * grid.rows * grid.columns
+        picture = F.pad(torch.cartesian_prod(*map(torch.arange, grid)), (1, 0))
+        sources, positions, now = [], [], 0
+        for token in range(workload.tokens):
+            sources.append(torch.tensor([first_text + token]))
+            positions.append(torch.full((1, 3), now))
+            now += 1
+            if token in workload.openings:
+                sources.append(torch.arange(area) + area * workload.openings.index(token))
+                positions.append(picture + now)
+                now += max(grid)
+
+        config, order = self.sizes.backbone.text_config, torch.cat(sources)
+        frequencies = rotary_frequencies(self.sizes.language.head_dim, config.rope_theta)
+        axes = [n % 3 if n < 3 * config.mrope_section[n % 3] else 0 for n in range(len(frequencies))]
+        angles, device = torch.cat(positions)[:, axes] * frequencies, self.ops.device
+        return Chat(order.to(device), order.argsort().to(device), rotary_table(angles, device).contiguous())
