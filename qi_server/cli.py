@@ -10,6 +10,7 @@ from typer import Option
 from qi_server.commands.bench import bench
 from qi_server.commands.doctor import doctor
 from qi_server.commands.inspect import inspect
+from qi_server.commands.ros import ros
 from qi_server.commands.verify import verify
 from qi_server.options import (
     ActionTokenizer,
@@ -71,6 +72,10 @@ def serve(
     predict_frames: Annotated[
         bool | None, Option("--predict-frames", help="Load what a world model needs to send future frames.")
     ] = None,
+    onnx_providers: Annotated[
+        list[str] | None,
+        Option("--onnx-provider", help="For an export: ONNX Runtime's execution provider. Repeatable."),
+    ] = None,
     kernels: Kernels = None,
     self_check: Annotated[
         bool | None,
@@ -87,10 +92,7 @@ def serve(
         run_daemon(model, read_settings(config, flags))
 
 
-app.command()(bench)
-
-
-for subcommand in (inspect, verify, doctor):
+for subcommand in (bench, inspect, verify, doctor, ros):
     app.command()(subcommand)
 
 

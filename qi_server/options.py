@@ -22,7 +22,7 @@ Tokenizer = Annotated[
 ]
 Device = Annotated[str | None, Option(help="auto (the default), cpu or cuda.")]
 Precision = Annotated[
-    str | None, Option(help="fp32, bf16 or fp16. The default is bf16 on a GPU, fp32 on a CPU.")
+    str | None, Option(help="fp32, bf16, fp16, fp8 or int8. The default is bf16 on a GPU, fp32 on a CPU.")
 ]
 Steps = Annotated[
     int | None, Option(help="Denoising steps. Any but the checkpoint's own changes the actions.")

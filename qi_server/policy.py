@@ -53,8 +53,10 @@ class Policy:
     ) -> None:
         if tuple(map(int, torch.__version__.split(".")[:2])) < OLDEST_TORCH:
             raise LoadError(f"torch {torch.__version__} is too old; Qi needs 2.10 or newer")
-        self.backend = Backend.choose(settings)
         self.model = model if isinstance(model, Model) else open_model(model, Options.among(settings))
+        if "onnx_providers" in self.model.metadata and settings.device == "auto":
+            settings = settings.model_copy(update={"device": "cpu"})  # ONNX Runtime has the accelerator.
+        self.backend = Backend.choose(settings)
         self.reader = ObservationReader(self.model.processor.signature)
         self.motions = MotionReader(self.model, settings)
         self.limits = Limits(settings, self.model.processor.signature, self.reader.layout)
@@ -220,8 +222,8 @@ class Policy:
         """A network with its own schedule built in would take the guess for pure noise."""
         with self.backend.active():
             self.engine.upload(call)
-            outputs = [self.engine.run(variant) for variant in (call.variant, Warm(call.variant))]
-        if np.array_equal(*outputs):
+            cold, warm = self.engine.run(call.variant), self.engine.run(Warm(call.variant))
+        if np.array_equal(cold, warm):
             raise LoadError(f"warm_start: this {self.model.family} model has no such steps")
 
     def _learn(self, prompts: list[str], report: Report) -> None:

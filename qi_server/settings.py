@@ -43,7 +43,7 @@ class PolicySettings(BaseModel):
     preset: str | None = None
     tokenizer: UserPath | None = None
     device: Literal["auto", "cpu", "cuda"] = "auto"
-    precision: Literal["fp32", "bf16", "fp16"] | None = None
+    precision: Literal["fp32", "bf16", "fp16", "fp8", "int8"] | None = None
     steps: Annotated[int, Field(ge=1, le=100)] | None = None
     optional_cameras: list[str] = []
     lerobot_version: Literal["0.4", "0.5"] | None = None
@@ -57,6 +57,7 @@ class PolicySettings(BaseModel):
     variant: Literal["base", "joint", "idm"] | None = None
     shift: Annotated[float, Field(ge=0.01, le=100)] | None = None
     predict_frames: bool = False
+    onnx_providers: list[str] = []
     self_check: bool = True
     kernels: Literal["auto", "portable"] = "auto"
     sms: PositiveInt | None = None

@@ -20,7 +20,17 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 Observation = Mapping[str, Any]
-CONTRACT = ("inputs", "horizon", "action_dim", "family", "random_weights", "max_delay", "action_step")
+JOINTS = ("state_names", "state_units", "action_names", "action_units", "action_space")
+CONTRACT = (
+    "inputs",
+    "horizon",
+    "action_dim",
+    "family",
+    "random_weights",
+    "max_delay",
+    "action_step",
+    *JOINTS,
+)
 """A server that comes back with any of these changed is not the one that the robot was started with."""
 
 
