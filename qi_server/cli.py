@@ -48,6 +48,11 @@ def serve(
     config: Config = None,
     host: Annotated[str | None, Option(help="The address to bind. The default is 127.0.0.1.")] = None,
     port: Annotated[int | None, Option(help="The default is 8000; 0 takes a free one.")] = None,
+    rest_port: Annotated[int | None, Option(help="Also serve REST, on this port.")] = None,
+    grpc_port: Annotated[int | None, Option(help="Also serve gRPC.")] = None,
+    lerobot_port: Annotated[int | None, Option(help="Also serve LeRobot's async client.")] = None,
+    groot_port: Annotated[int | None, Option(help="Also serve GR00T's ZeroMQ client.")] = None,
+    seed: Annotated[int | None, Option(help="Start each connection's noise from this seed.")] = None,
     allow_unauthenticated: Annotated[
         bool | None, Option("--allow-unauthenticated", help="Serve beyond loopback without QI_API_KEY.")
     ] = None,

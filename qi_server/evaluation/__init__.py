@@ -1,0 +1,1 @@
+"""Closed-loop evaluation: a simulated robot is driven by a live server, through the client."""
