@@ -9,6 +9,7 @@ from typer import Option
 
 from qi_server.commands.bench import bench
 from qi_server.commands.doctor import doctor
+from qi_server.commands.eval import evaluate
 from qi_server.commands.inspect import inspect
 from qi_server.commands.ros import ros
 from qi_server.commands.verify import verify
@@ -99,6 +100,7 @@ def serve(
 
 for subcommand in (bench, inspect, verify, doctor, ros):
     app.command()(subcommand)
+app.command("eval")(evaluate)
 
 
 @app.command()
