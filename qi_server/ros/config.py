@@ -39,10 +39,10 @@ class Config(Table):
     rate_hz: Annotated[Positive, Field(ge=1, le=1000)]
     task: TopicName = "/qi/task"
     joint_states: TopicName = "/joint_states"
-    images: dict[Name, TopicName] = {}
-    compressed_images: dict[Name, TopicName] = {}
+    images: dict[Name, TopicName] = Field(default={})
+    compressed_images: dict[Name, TopicName] = Field(default={})
     trajectories: dict[TopicName, Annotated[Names, Field(min_length=1)]]
-    joints: dict[Name, Joint] = {}
+    joints: dict[Name, Joint] = Field(default={})
     reliable_sensors: bool = False
     max_sensor_age_s: Positive = 0.2
     max_skew_s: Positive = 0.05

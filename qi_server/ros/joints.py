@@ -35,7 +35,7 @@ class Group(NamedTuple):
     quantity: Quantity
 
     def trajectory(self, actions: Sequence[Action], start: float, rate_hz: float) -> Any:
-        """Each action is to be reached when its tick ends. Velocities end in zeros, so that the robot stops."""
+        """Each action is to be reached when its tick ends. Velocities end in zeros, to stop the robot."""
         rows = [[j.scale * row[place] + j.offset for place, j in self.joints.items()] for row in actions]
         if self.quantity == "position":
             points = [(row, list[float]()) for row in rows]

@@ -32,9 +32,10 @@ class Sensors:
         cameras = {key: facts for key, facts in inputs.items() if len(facts["shape"]) == 3}
         required = {key for key, facts in cameras.items() if not facts["optional"]}
         if not config.cameras or not required <= config.cameras.keys() <= cameras.keys():
+            known = (key + " (optional)" * (key not in required) for key in cameras)
             raise LoadError(
                 f"images and compressed_images: they have {', '.join(config.cameras) or 'no camera'}; "
-                f"the server takes {', '.join(key + ' (optional)' * (key not in required) for key in cameras)}"
+                f"the server takes {', '.join(known)}"
             )
         self._config, self._state, self._used = config, state, -math.inf
         self._parts = {key: facts["shape"][0] for key, facts in inputs.items() if key not in cameras}
@@ -94,9 +95,8 @@ def _pixels(image: Any) -> Any:
     height, width, step = image.height, image.width, image.step
     if not height or not 0 < width * channels <= step or len(image.data) != height * step:
         raise RequestError(f"{len(image.data)} bytes do not make {width}x{height} with a step of {step}")
-    pixels = np.ndarray((height, width, channels), np.uint8, image.data, strides=(step, channels, 1))[
-        ..., rgb
-    ]
+    rows = np.frombuffer(image.data, np.uint8).reshape(height, step)
+    pixels = rows[:, : width * channels].reshape(height, width, channels)[..., rgb]
     # numpy reorders three planes several times as fast as many triples, and the server takes either.
     return pixels if image.encoding == "rgb8" else pixels.transpose(2, 0, 1)
 

@@ -1,4 +1,4 @@
-"""The robot's side of the ROS 2 bridge. Its messages are written and read by rosbags, with nothing of Qi's."""
+"""The robot's side of the ROS 2 bridge. Its messages are written and read by rosbags, not by Qi."""
 
 import os
 import socket
