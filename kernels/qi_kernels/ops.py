@@ -102,6 +102,10 @@ class Ops:
         codes, scales = map(torch.cat, zip(*parts, strict=True))
         return Weight(codes, weight.bias, scales, codes_inputs)
 
+    def new_cache(self, *shape: int) -> Tensor:
+        """For keys and values, layer by layer along the first dimension."""
+        return torch.zeros(shape, device=self.device, dtype=self.dtype)
+
     def patchify(self, frames: Tensor, count: int, canvas: Canvas) -> Tensor:
         """Resize and pad the buffer's frames: [count, patches, patch_width], each patch in CHW order."""
         images = torch.stack([resize(frames, index, canvas) for index in range(count)]).permute(0, 3, 1, 2)
@@ -225,7 +229,7 @@ class Ops:
         normed = normed.unflatten(-1, cache.shape[-2:])
         if angles is not None:
             pairs = torch.view_as_complex(normed.unflatten(-1, (-1, 2)))
-            normed = torch.view_as_real(pairs * torch.view_as_complex(angles)[:, None, None]).flatten(-2)
+            normed = torch.view_as_real(pairs * torch.view_as_complex(angles[:, None, None])).flatten(-2)
         cache[:, :, 0], cache[:, :, 1] = normed[:, :, -1], parts[:, :, -1].unflatten(-1, cache.shape[-2:])
         return normed[:, :, :-1].flatten(2, 3).to(self.dtype).contiguous()
 

@@ -1,28 +1,24 @@
 """FastWAM, a world-action model on Wan2.2."""
 
-from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from qi_kernels.ops import Ops
 from qi_models.errors import LoadError
 from qi_models.fastwam import lerobot, random, upstream
 from qi_models.fastwam.network import FastWamNetwork
 from qi_models.fastwam.parts import Parts
 from qi_models.fastwam.processor import FastWamProcessor
 from qi_models.fastwam.tensors import ACTION, VAE, Sizes
-from qi_models.interface import WARM_UP_PROMPT, Model, Network, Options
+from qi_models.interface import WARM_UP_PROMPT, Model, Options
 from qi_models.layers.wan_vae import vae_parameters
 from qi_models.sampler import reused_steps
-from qi_models.weights import Loader, RandomTensors, Rows, Tensors
+from qi_models.weights import RandomTensors, Rows, Tensors, builder
 
 
 def open_checkpoint(path: Path, options: Options) -> Model:
-    if options.base_model:
-        raise LoadError("--base-model is for a PEFT adapter, which Qi does not read for FastWAM")
     if not path.is_dir():
         return _model(*upstream.read(path, options), options, "FastWAM's own .pt")
     return _model(*lerobot.read(path, options), options, "LeRobot")
@@ -45,6 +41,7 @@ class _WithVae:
 def _model(
     tensors: Tensors, sizes: Sizes, parts: Parts, processor: FastWamProcessor, options: Options, format: str
 ) -> Model:
+    options.refuse_others("fastwam", "steps", "dit_cache", "statistics", "variant", "shift", "predict_frames")
     if options.optional_cameras:
         raise LoadError("--optional-camera: FastWAM sees one picture of all its cameras, so it needs each")
     state, actions, sampler = processor.state_normalizer, processor.action_normalizer, processor.sampler
@@ -65,10 +62,9 @@ def _model(
     )
     whole = _WithVae(tensors, parts.vae_tensors)
 
-    def build(ops: Ops, resident: bool = True, on_read: Callable[[int, int], None] | None = None) -> Network:
-        load = Loader(whole, ops, resident, on_read, (ACTION,))
-        return FastWamNetwork(load, sizes, parts.vae, processor.workload(), options.predict_frames)
-
+    build = builder(
+        whole, (ACTION,), FastWamNetwork, sizes, parts.vae, processor.workload(), options.predict_frames
+    )
     parameters = sizes.resident_parameters(options.predict_frames or processor.kind != "base")
     parameters += vae_parameters(parts.vae_tensors.shapes)
     return Model(

@@ -61,7 +61,7 @@ class Siglip:
 
         kernel, bias = load.affine("embeddings.patch_embedding")
         kernel = F.pad(kernel.flatten(1), (0, canvas.patch_width - 3 * canvas.patch**2))
-        self.embedding = _centered(load, kernel, bias)
+        self.embedding = self.ops.pack(*_centered(kernel, bias))
         positions = load.floats("embeddings.position_embedding.weight")
         self.positions = (positions - positions.mean(1, keepdim=True)).repeat(max_images, 1, 1)
 
@@ -85,13 +85,13 @@ def _load_layer(load: Loader) -> Layer:
     spare = -len(up) % HIDDEN_UNIT
     return Layer(
         qkv=load.after_norm(load.floats("layer_norm1.bias"), torch.cat(matrices), torch.cat(biases)),
-        out=_centered(load, *load.affine("self_attn.out_proj")),
+        out=load.pack(*_centered(*load.affine("self_attn.out_proj"))),
         up=load.after_norm(
             load.floats("layer_norm2.bias"), F.pad(up, (0, 0, 0, spare)), F.pad(up_bias, (0, spare))
         ),
-        down=_centered(load, F.pad(down, (0, spare)), down_bias),
+        down=load.pack(*_centered(F.pad(down, (0, spare)), down_bias)),
     )
 
 
-def _centered(load: Loader, matrix: Tensor, bias: Tensor) -> Weight:
-    return load.ops.pack(matrix - matrix.mean(0), bias - bias.mean())
+def _centered(matrix: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
+    return matrix - matrix.mean(0), bias - bias.mean()

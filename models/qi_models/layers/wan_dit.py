@@ -132,8 +132,7 @@ class WanDit:
         """Of the norm before the head, for the owner of such a head to replace."""
 
     def new_cache(self, positions: int) -> Tensor:
-        shape = (self.sizes.depth, 1, positions, 2, self.sizes.heads, self.sizes.head_dim)
-        return torch.zeros(shape, device=self.ops.device, dtype=self.ops.dtype)
+        return self.ops.new_cache(self.sizes.depth, 1, positions, 2, self.sizes.heads, self.sizes.head_dim)
 
     def read_context(self, rows: Tensor, context: Context, depth: int | None = None) -> None:
         """Makes every layer's keys and values of the text encoder's rows."""
@@ -184,7 +183,7 @@ def _load_qkv(block: Loader, shift: Tensor, parts: str) -> Projection:
 
 
 def _load_cross_kv(load: Loader) -> Projection:
-    return Projection(load.after_norm(None, *_joined(load, "kv")), load.floats("norm_k.weight")[None])
+    return Projection(load.pack(*_joined(load, "kv")), load.floats("norm_k.weight")[None])
 
 
 def _load_layer(load: Loader, shift: Tensor) -> Layer:
