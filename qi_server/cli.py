@@ -10,6 +10,7 @@ from typer import Option
 from qi_server.commands.bench import bench
 from qi_server.commands.doctor import doctor
 from qi_server.commands.eval import evaluate
+from qi_server.commands.export import export
 from qi_server.commands.inspect import inspect
 from qi_server.commands.ros import ros
 from qi_server.commands.verify import verify
@@ -98,7 +99,7 @@ def serve(
         run_daemon(model, read_settings(config, flags))
 
 
-for subcommand in (bench, inspect, verify, doctor, ros):
+for subcommand in (bench, inspect, verify, doctor, export, ros):
     app.command()(subcommand)
 app.command("eval")(evaluate)
 

@@ -49,6 +49,7 @@ class Options:
     variant: Literal["base", "joint", "idm"] | None = None
     shift: float | None = None
     predict_frames: bool = False
+    onnx_providers: Sequence[str] = ()
     cache_dir: Path = field(default_factory=default_cache)
 
     def refuse_others(self, family: str, *taken: str) -> None:

@@ -62,8 +62,7 @@ class DecoderSizes:
         return shapes | {f"{name}.weight": (width,) for name in self.norm_names()}
 
     def new_cache(self, load: Loader, positions: int) -> Tensor:
-        shape = (self.depth, 1, positions, 2 * self.key_heads, self.head_dim)
-        return torch.zeros(shape, device=load.ops.device, dtype=load.ops.dtype)
+        return load.ops.new_cache(self.depth, 1, positions, 2 * self.key_heads, self.head_dim)
 
 
 class Norm(NamedTuple):
