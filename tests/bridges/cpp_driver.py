@@ -7,32 +7,18 @@ from pathlib import Path
 
 import msgpack
 import numpy as np
-from filelock import FileLock
 
 from qi_server.client import Refused
 
 ROOT = Path(__file__).parents[2]
-FLAGS = {
-    "address": "-fsanitize=address,undefined -fno-sanitize-recover=all -D_GLIBCXX_ASSERTIONS",
-    "thread": "-fsanitize=thread -Wno-tsan",
-    "release": "-O2",
-}
 ERRORS = {"Refused": Refused, "ConnectionError": ConnectionError, "invalid_argument": ValueError}
 
 
 @cache
 def build(flavor):
     """The folder with the driver and the example, both linked against the installed package."""
-    folder = ROOT / "build" / f"cpp-{flavor}"
-    options = [f"-DCMAKE_CXX_FLAGS=-Wall -Wextra {FLAGS[flavor]}", f"-DCMAKE_INSTALL_PREFIX={folder}/prefix"]
-    with FileLock(f"{folder}.lock"):
-        for source, name, target in (
-            ("deploy/cpp", "client", "install"),
-            ("tests/bridges/cpp", "tests", "all"),
-        ):
-            subprocess.run(["cmake", "-S", ROOT / source, "-B", folder / name, *options], check=True)
-            subprocess.run(["cmake", "--build", folder / name, "--target", target, "-j2"], check=True)
-    return folder / "tests"
+    subprocess.run([ROOT / "tests/bridges/build", flavor], check=True)
+    return ROOT / f"build/cpp-{flavor}/tests"
 
 
 def launch(program, *arguments):
