@@ -12,7 +12,7 @@ from cyclonedds.util import duration
 
 from qi_models.errors import RequestError
 from qi_server.client import Controller, Refused
-from qi_server.client.planner import Action, Pacing
+from qi_server.client.planner import Action
 from qi_server.ros.config import Config
 from qi_server.ros.joints import match_joints
 from qi_server.ros.messages import CompressedImage, Image, JointState, JointTrajectory, String
@@ -27,7 +27,11 @@ WARN_SECONDS = 2
 class Bridge:
     def __init__(self, config: Config, controller: Controller) -> None:
         state, groups = match_joints(config, controller.metadata)
-        self._rate_hz, self._controller = config.rate_hz, controller
+        self._controller, self._rate_hz, self._max_late_s = (
+            controller,
+            config.rate_hz,
+            config.pacing.max_late_s,
+        )
         self._sensors = sensors = Sensors(config, controller.metadata["inputs"], state)
         self._node = node = Node()
         self._writers = [(node.writer(topic, JointTrajectory), group) for topic, group in groups.items()]
@@ -47,7 +51,7 @@ class Bridge:
         due = time.monotonic()
         try:
             while not stop.wait(due - time.monotonic()):
-                if (late := time.monotonic() - due) > Pacing.max_late_s:
+                if (late := time.monotonic() - due) > self._max_late_s:
                     self._warn("The bridge fell behind its ticks", "the robot holds for a new plan")
                     self._hold(time.time())
                     due, late = time.monotonic(), 0
@@ -92,9 +96,8 @@ class Bridge:
         try:
             return [message for message in reader.take(STATES_KEPT) if not isinstance(message, InvalidSample)]
         except UnicodeError:
-            self._warn(
-                f"A message on {reader.topic.name.removeprefix('rt')} was refused", "its text is not UTF-8"
-            )
+            topic = reader.topic.name.removeprefix("rt")
+            self._warn(f"A message on {topic} was refused", "its text is not UTF-8")
             # It may have been a new task, so the old one cannot go on.
             return [String("")] if reader is self._tasks else []
 

@@ -8,6 +8,7 @@ from pydantic import Field, model_validator
 
 from qi_models.files import read_toml, validate
 from qi_models.robot import Count, Name, Names, Number, Positive, Table
+from qi_server.client import planner
 
 TopicName = Annotated[str, Field(pattern=r"^(/[A-Za-z_][A-Za-z0-9_]*)+$", max_length=240)]
 Quantity = Literal["position", "velocity"]
@@ -30,6 +31,7 @@ class Pacing(Table):
     replan_ticks: Count | None = None
     fade_ticks: Count | None = None
     max_age_s: Positive | None = None
+    max_late_s: Positive = planner.Pacing.max_late_s
 
 
 class Config(Table):

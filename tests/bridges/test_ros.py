@@ -28,7 +28,12 @@ from tests.server.live import load, serve
 EXAMPLE = read_toml(ROOT / "deploy/ros.toml")
 (LEFT, LEFT_JOINTS), (RIGHT, RIGHT_JOINTS) = EXAMPLE["trajectories"].items()
 ((HIGH, HIGH_TOPIC),) = EXAMPLE["images"].items()
-PATIENT = {"rate_hz": 10, "reliable_sensors": True, "max_sensor_age_s": 30, "pacing": {"max_age_s": 60}}
+PATIENT = {
+    "rate_hz": 10,
+    "reliable_sensors": True,
+    "max_sensor_age_s": 30,
+    "pacing": {"max_age_s": 60, "max_late_s": 1},
+}
 SCALE, OFFSET = np.tile([1] * 6 + [0.04], 2), np.tile([0] * 6 + [0.02], 2)
 
 
@@ -112,7 +117,7 @@ def test_a_bridge_that_ends_or_stalls_holds_the_robot_where_it_is(robot, numbers
     start, plan = next_plan(robot)
     for number in numbers:
         robot.process.send_signal(number)
-        time.sleep(0.5)
+        time.sleep(1.3 * (number == signal.SIGSTOP))
     stop, hold = next_plan(robot)
     assert hold.tolist() == [plan[round((stop - start) * 10)].tolist()]
 

@@ -43,7 +43,7 @@ def ros_way(url, rate_hz=500):
         "joints": {name: {"scale": 1} for name in metadata["state_names"] + names},
         "reliable_sensors": True,
         "max_sensor_age_s": 60,
-        "pacing": {"max_age_s": 60},
+        "pacing": {"max_age_s": 60, "max_late_s": 60},
     }
     with TemporaryDirectory() as folder, bridged_robot(config, Path(folder)) as robot:
 
