@@ -12,6 +12,9 @@ from qi_models.errors import LoadError
 from qi_server.settings import ServerSettings
 
 DEAD_PEER_MS = 30_000
+CLOSE_SECONDS = 0.5
+"""For each transport's last replies to leave."""
+WEBSOCKET = "websocket"
 
 
 class Port(NamedTuple):
@@ -19,36 +22,56 @@ class Port(NamedTuple):
     tls: ssl.SSLContext | None
 
     @property
-    def url(self) -> str:
+    def address(self) -> str:
         host, port = self.socket.getsockname()[:2]
-        host = f"[{host}]" if self.socket.family == socket.AF_INET6 else host
-        return f"{'wss' if self.tls else 'ws'}://{host}:{port}"
+        return f"[{host}]:{port}" if self.socket.family == socket.AF_INET6 else f"{host}:{port}"
+
+    @property
+    def url(self) -> str:
+        return f"{'wss' if self.tls else 'ws'}://{self.address}"
+
+    def release(self) -> str:
+        """Gives the address up, for a library that binds a socket of its own."""
+        with self.socket:
+            return self.address
 
 
 @contextmanager
-def port_errors(settings: ServerSettings) -> Iterator[None]:
+def port_errors(host: str, number: int) -> Iterator[None]:
     try:
         yield
     except (OSError, UnicodeError) as error:
-        reason = getattr(error, "strerror", error)
-        raise LoadError(f"cannot listen on {settings.host} port {settings.port}: {reason}") from error
+        raise LoadError(
+            f"cannot listen on {host} port {number}: {getattr(error, 'strerror', error)}"
+        ) from error
 
 
-def bind(settings: ServerSettings) -> Port:
+def bind(settings: ServerSettings) -> dict[str, Port]:
     """Done before loading, so that a busy port is found at once. Nothing listens until the model is ready."""
-    tls = _tls_context(settings)
-    with port_errors(settings):
-        # IPv4 first: it is what a client given `localhost` or openpi's default address tries.
-        family, kind, _, _, address = min(
-            socket.getaddrinfo(settings.host, settings.port, type=socket.SOCK_STREAM)
+    tls, numbers = _tls_context(settings), {WEBSOCKET: settings.port} | settings.other_ports
+    for name, number in numbers.items():
+        if number and list(numbers.values()).count(number) > 1:
+            raise LoadError(f"port {number} is given to several transports; each needs its own")
+        if tls and name in ("lerobot", "groot"):
+            raise LoadError(f"{name}_port: that client cannot speak TLS, and tls_cert asks for it")
+    if "lerobot" in numbers and settings.api_key and not settings.allow_unauthenticated:
+        raise LoadError(
+            "lerobot_port: that client cannot send the key; to let it in, pass --allow-unauthenticated"
         )
+    return {name: Port(_bind(number, settings), tls) for name, number in numbers.items()}
+
+
+def _bind(number: int, settings: ServerSettings) -> socket.socket:
+    with port_errors(settings.host, number):
+        # IPv4 first: it is what a client given `localhost` or openpi's default address tries.
+        family, kind, _, _, address = min(socket.getaddrinfo(settings.host, number, type=socket.SOCK_STREAM))
         require_key_beyond_loopback(str(address[0]), settings)
         bound = socket.socket(family, kind, socket.IPPROTO_TCP)
         bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         # A robot that lost power acknowledges no ping, yet would keep its connection for 15 minutes.
         bound.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, DEAD_PEER_MS)
         bound.bind(address)
-    return Port(bound, tls)
+    return bound
 
 
 def require_key_beyond_loopback(address: str, settings: ServerSettings) -> None:

@@ -10,13 +10,13 @@ from websockets.frames import CloseCode
 from qi_models.errors import RequestError
 from qi_server import wire
 from qi_server.calls import Chunk
-from qi_server.scheduler import Dropped, Outcome, Refusal, Session
+from qi_server.scheduler import Dropped, Outcome, Refusal
 from qi_server.sending import send_now
 from qi_server.service import Service
 
 
 async def answer_in_turn(service: Service, connection: ServerConnection) -> None:
-    session, metrics = Session(), service.metrics
+    session, metrics = service.new_session(), service.metrics
     previous: dict[str, float] = {}
 
     def answer(received: float, decoded: float, outcome: Outcome) -> None:

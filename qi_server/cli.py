@@ -107,13 +107,12 @@ app.command("eval")(evaluate)
 @app.command()
 def models(as_json: AsJson = False) -> None:
     """List the model families."""
-    from qi_models.registry import FAMILIES
+    from qi_models.registry import families
 
-    rows = [{"name": f.name, "summary": f.summary, "shapes": list(f.shapes)} for f in FAMILIES.values()]
-    lines = (
-        f"{f.name:7} {f.summary}\n        shapes for qi bench: {', '.join(f.shapes)}"
-        for f in FAMILIES.values()
-    )
+    with command():
+        found = families().values()
+    rows = [{"name": f.name, "summary": f.summary, "shapes": list(f.shapes)} for f in found]
+    lines = (f"{f.name}: {f.summary}\n    shapes for qi bench: {', '.join(f.shapes)}" for f in found)
     print(json.dumps(rows) if as_json else "\n".join(lines))
 
 

@@ -20,14 +20,18 @@ def run_daemon(model: str, settings: Settings) -> None:
     systemd.loading("Starting")
     realtime.reserve_cpus(settings)
     _exit_on_signals()
-    port = bind(settings)
+    ports = bind(settings)
+    others = "".join(f", {name} at {ports[name].address}" for name in settings.other_ports)
     # Only now, because torch takes seconds to import, and its threads must inherit the CPUs.
     from qi_server.policy import Policy
     from qi_server.server import serving
+    from qi_server.transports import load_transports
 
+    load_transports(settings.other_ports)  # A missing extra shows before the model loads.
     policy = Policy(model, settings, systemd.loading)
-    with serving(policy, settings, port) as url:
+    with serving(policy, settings, ports) as url:
         status = "Ready at {url}: {family} in {precision} on {device}".format(url=url, **policy.metadata)
+        status += others
         log.info("%s", status)
         systemd.ready(status)
         while True:

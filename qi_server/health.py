@@ -3,7 +3,7 @@
 import logging
 from time import perf_counter
 
-from qi_models.errors import RequestError
+from qi_models.errors import RequestError, Undecodable
 
 log = logging.getLogger(__name__)
 
@@ -33,7 +33,9 @@ class Health:
         self._failure, self.in_doubt = None, False
 
     def refused(self, error: RequestError) -> None:
-        if error.cause == "invalid_output":
+        if isinstance(error, Undecodable):
+            self.succeeded()
+        elif error.cause == "invalid_output":
             self.in_doubt = True
 
     def failed(self, error: Exception) -> str:

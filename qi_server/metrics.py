@@ -141,7 +141,7 @@ class Metrics:
             buckets=BUCKETS,
             registry=self.registry,
         )
-        self.clients = self._gauge("qi_clients", "Open WebSocket connections.")
+        self.clients = self._gauge("qi_clients", "Open WebSockets, and the other transports' clients.")
         self.ready = self._gauge("qi_ready", "1 while /readyz answers 200.")
         self._gauge("qi_gpu_memory_bytes", "GPU memory that torch has reserved.").set_function(gpu_bytes)
         self._gauge("qi_anonymous_memory_bytes", "Resident memory that no file backs.").set_function(

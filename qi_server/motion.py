@@ -25,11 +25,15 @@ class Motion(NamedTuple):
 class MotionReader:
     def __init__(self, model: Model, settings: PolicySettings) -> None:
         signature = model.processor.signature
-        self._horizon, self._action_dim = signature.noise_shape[0], signature.action_dim
+        self._horizon, self._action_dim = signature.horizon, signature.action_dim
         self._settings, self.clamps = settings, model.processor.trained_delay > 0
         self.max_delay = model.processor.trained_delay or self._horizon - 1
         # With a gain above the number of steps, one step carries the actions past the committed ones.
         self._max_guidance = settings.rtc_max_guidance or min(LEROBOT_MAX_GUIDANCE, model.steps)
+        self._continues = model.continues
+        self.chunking = "none" if not model.continues else "clamping" if self.clamps else "guidance"
+        if settings.warm_start and not model.continues:
+            raise LoadError(f"warm_start is for flow models, and {model.family} is none")
         if settings.warm_start and settings.warm_start >= self._horizon:
             raise LoadError(
                 f"warm_start: {settings.warm_start} actions leave nothing of a chunk of {self._horizon}"
@@ -90,7 +94,7 @@ class MotionReader:
                 "cannot work; hold the robot still and ask without committed_actions",
                 "delay_too_long",
             )
-        if not len(actions):
+        if not len(actions) or not self._continues:
             return None
         end = observation.get("execution_horizon")
         end = max(self._settings.rtc_execution_horizon, delay) if end is None else end

@@ -23,7 +23,7 @@ class ObservationReader:
     def __init__(self, signature: Signature) -> None:
         self.signature, self.layout = signature, find_layout(signature)
         self.noise = Noise()
-        self._camera_keys = {name for camera in self.layout.cameras for name in camera.names} | {
+        self.camera_keys = {name for camera in self.layout.cameras for name in camera.names} | {
             *self.layout.spare_cameras
         }
 
@@ -65,7 +65,7 @@ class ObservationReader:
             images.append(None)
             # A misspelt key must not pass for an absent camera.
             for key, value in fields.items() if camera.presence == "optional" else ():
-                if key not in self._camera_keys and _looks_like_image(value):
+                if key not in self.camera_keys and _looks_like_image(value):
                     raise RequestError(
                         f"{key:.80}: the model has no such camera, and {camera.names[0]} is absent"
                     )
@@ -78,7 +78,7 @@ class ObservationReader:
     def _prompt(self, fields: dict[str, Any]) -> str:
         if self.signature.default_prompt and fields.keys().isdisjoint(PROMPT_KEYS):
             return self.signature.default_prompt
-        texts = {_text(key, fields[key]) for key in PROMPT_KEYS if key in fields}
+        texts = {read_text(key, fields[key]) for key in PROMPT_KEYS if key in fields}
         if len(texts) > 1:
             raise RequestError("prompt and task: both came, and they differ")
         return texts.pop() if texts else _require(fields, PROMPT_KEYS)[1]
@@ -142,7 +142,7 @@ def _require(fields: dict[str, Any], names: tuple[str, ...]) -> tuple[str, Any]:
     return present[0], fields[present[0]]
 
 
-def _text(key: str, value: Any) -> str:
+def read_text(key: str, value: Any) -> str:
     try:
         if isinstance(value, np.ndarray) and value.ndim == 0 and value.dtype.kind in "US":
             # Not `item()`, which does not check that the characters exist.

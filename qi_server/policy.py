@@ -5,6 +5,7 @@ import threading
 from collections.abc import Callable, Mapping
 from concurrent import futures
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import partial
 from importlib.metadata import version
 from os import PathLike
@@ -16,7 +17,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from qi_models.errors import LoadError, RequestError
+from qi_models.errors import LoadError, RequestError, Undecodable
 from qi_models.files import first_line, validate
 from qi_models.interface import WARM_UP_PROMPT, Call, Floats, Model, Options
 from qi_models.registry import open_model
@@ -216,7 +217,13 @@ class Policy:
             self._compute(self._require_warm_start, self.model.processor.encode(self.reader.read(sample)))
         with self.prepare(self.sample) as first, self.prepare(self.sample) as second:
             second.slot.send_ahead()
-            self.warm_up_seconds = max(self.run(request).gpu for request in (first, second))
+            self.warm_up_seconds = max(map(self._time_warm_up, (first, second)))
+
+    def _time_warm_up(self, request: Request) -> float:
+        started = perf_counter()
+        with suppress(Undecodable):  # A trained model may make nothing of made-up frames.
+            self.run(request)
+        return perf_counter() - started
 
     def _require_warm_start(self, call: Call) -> None:
         """A network with its own schedule built in would take the guess for pure noise."""
@@ -243,10 +250,10 @@ class Policy:
             | dict(model.metadata)
             | {
                 "inputs": self.reader.inputs(),
-                "horizon": signature.noise_shape[0],
+                "horizon": signature.horizon,
                 "action_dim": signature.action_dim,
                 "noise_shape": list(signature.noise_shape),
-                "chunking": "clamping" if self.motions.clamps else "guidance",
+                "chunking": self.motions.chunking,
                 "max_delay": self.motions.max_delay,
                 "family": model.family,
                 "precision": self.backend.precision,

@@ -4,41 +4,41 @@ import asyncio
 import threading
 from collections.abc import Iterator
 from concurrent.futures import Future
-from contextlib import contextmanager, suppress
+from contextlib import AsyncExitStack, ExitStack, contextmanager, suppress
 
 import uvloop
 
-from qi_server import realtime, systemd
-from qi_server.access import Port, bind, port_errors
+from qi_server import realtime, systemd, websocket
+from qi_server.access import WEBSOCKET, Port, bind, port_errors
 from qi_server.policy import Policy
 from qi_server.recorder import recording_calls
 from qi_server.service import Service
 from qi_server.settings import ServerSettings
-from qi_server.websocket import WebSocketTransport
-
-CLOSE_SECONDS = 1.0
+from qi_server.transports import load_transports
 
 
 @contextmanager
-def serving(policy: Policy, settings: ServerSettings, port: Port | None = None) -> Iterator[str]:
-    """Serves from a thread of its own for as long as the block lasts. Yields the address."""
-    port = port or bind(settings)
+def serving(policy: Policy, settings: ServerSettings, ports: dict[str, Port] | None = None) -> Iterator[str]:
+    """Serves from a thread of its own for as long as the block lasts. Yields the WebSocket's URL."""
+    ports = ports or bind(settings)
     started: Future[None] = Future()
     stop: Future[None] = Future()
 
     def run() -> None:
         try:
             realtime.raise_priority(settings)
-            uvloop.run(_serve(policy, settings, port, started, stop))
+            uvloop.run(_serve(policy, settings, ports, started, stop))
         except Exception as error:
             if started.done():
                 raise
             started.set_exception(error)
 
-    url, thread = port.url, threading.Thread(target=run, name="qi-loop")
-    with port.socket, recording_calls(policy, settings), realtime.steady_interpreter():
-        with port_errors(settings):
-            port.socket.listen()
+    url, thread = ports[WEBSOCKET].url, threading.Thread(target=run, name="qi-loop")
+    load_transports(settings.other_ports)  # Now, so that the garbage collector never walks them.
+    with ExitStack() as sockets, recording_calls(policy, settings), realtime.steady_interpreter():
+        for port in ports.values():
+            with port_errors(settings.host, sockets.enter_context(port.socket).getsockname()[1]):
+                port.socket.listen()
         thread.start()
         try:
             started.result()
@@ -49,18 +49,25 @@ def serving(policy: Policy, settings: ServerSettings, port: Port | None = None) 
 
 
 async def _serve(
-    policy: Policy, settings: ServerSettings, port: Port, started: Future[None], stop: Future[None]
+    policy: Policy,
+    settings: ServerSettings,
+    ports: dict[str, Port],
+    started: Future[None],
+    stop: Future[None],
 ) -> None:
     service = Service(policy, settings)
-    server = await WebSocketTransport(service).listen(port)
-    chores = asyncio.gather(service.watch(), systemd.feed_watchdog(service.is_ready))
-    started.set_result(None)
-    await asyncio.wrap_future(stop)
-    await service.scheduler.stop()
-    await asyncio.to_thread(service.frames.stop)
-    server.close()
-    with suppress(asyncio.TimeoutError):
-        await asyncio.wait_for(server.wait_closed(), CLOSE_SECONDS)
+    async with AsyncExitStack() as transports:
+        try:
+            for name, listen in (
+                {WEBSOCKET: websocket.listen} | load_transports(settings.other_ports)
+            ).items():
+                await transports.enter_async_context(listen(service, ports[name]))
+            chores = asyncio.gather(service.watch(), systemd.feed_watchdog(service.is_ready))
+            started.set_result(None)
+            await asyncio.wrap_future(stop)
+        finally:
+            await service.scheduler.stop()
+            await asyncio.to_thread(service.frames.stop)
     chores.cancel()
     with suppress(asyncio.CancelledError):
         await chores

@@ -32,6 +32,7 @@ def _fits_a_header(key: SecretStr) -> SecretStr:
 
 
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+PortNumber = Annotated[int, Field(ge=0, le=65535)]
 UserPath = Annotated[Path, AfterValidator(lambda path: path.expanduser())]
 
 
@@ -76,7 +77,14 @@ class ServerSettings(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True)
 
     host: Annotated[str, Field(min_length=1)] = "127.0.0.1"
-    port: Annotated[int, Field(ge=0, le=65535)] = 8000
+    port: PortNumber = 8000
+    rest_port: PortNumber | None = None
+    grpc_port: PortNumber | None = None
+    lerobot_port: PortNumber | None = None
+    groot_port: PortNumber | None = None
+    state_groups: dict[str, PositiveInt] = {}
+    action_groups: dict[str, PositiveInt] = {}
+    seed: NonNegativeInt | None = None
     api_key: Annotated[SecretStr, AfterValidator(_fits_a_header)] | None = None
     allow_unauthenticated: bool = False
     allowed_origins: list[str] = []
@@ -91,6 +99,16 @@ class ServerSettings(BaseModel):
     poll_ms: Annotated[float, Field(ge=0, le=10**9)] = 100
     cpus: list[NonNegativeInt] = []
     realtime_priority: Annotated[int, Field(ge=1, le=99)] | None = None
+
+    @property
+    def max_message_bytes(self) -> int:
+        return self.max_message_mb * 10**6
+
+    @property
+    def other_ports(self) -> dict[str, int]:
+        """Of the transports that are on, beside WebSocket."""
+        ports = {name.removesuffix("_port"): port for name, port in self if name.endswith("_port")}
+        return {name: port for name, port in ports.items() if port is not None}
 
 
 class Settings(PolicySettings, ServerSettings):

@@ -1,20 +1,16 @@
 """Qi's own protocol: observations come at the client's pace, and each gets one tagged answer."""
 
 import asyncio
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from time import perf_counter
 from typing import Any, NamedTuple
 
-from websockets.asyncio.server import ServerConnection
-
 from qi_models.errors import RequestError
 from qi_server import wire
 from qi_server.fields import describe, read_count, read_seconds
-from qi_server.noise import Noise
 from qi_server.policy import NO_FRAMES
-from qi_server.scheduler import Dropped, Outcome, Refusal, Session
-from qi_server.sending import send_now
+from qi_server.scheduler import Dropped, Outcome, Refusal
 from qi_server.service import Service
 
 FIELDS = {"observe": {"id", "observation", "deadline_ms", "age_ms", "tick", "frames"}, "reset": {"seed"}}
@@ -30,26 +26,33 @@ class Arrival(NamedTuple):
 
 
 class Stream:
-    def __init__(self, service: Service, connection: ServerConnection) -> None:
-        self._service, self._metrics, self._connection = service, service.metrics, connection
-        self._session = Session()
+    """One client's, whatever carries it. Use it in a `with` block."""
+
+    def __init__(self, service: Service, send: Callable[[dict[str, Any]], None]) -> None:
+        """`send` must not wait."""
+        self._service, self._metrics, self._send = service, service.metrics, send
+        self._session, self._has_answered = service.new_session(), asyncio.Event()
         self._prompt: dict[str, Any] = {}
         self._unanswered: dict[int, Arrival] = {}
         self._last_id = -1
 
-    async def run(self) -> None:
-        try:
-            async for message in self._connection:
-                self._read(message)
-                await asyncio.sleep(0)  # Messages that have piled up must not keep the loop from others.
-        finally:
-            self._unanswered.clear()
-            self._service.scheduler.end(self._session)
+    def __enter__(self) -> "Stream":
+        return self
 
-    def _read(self, data: str | bytes) -> None:
+    def __exit__(self, *_: object) -> None:
+        self._unanswered.clear()
+        self._service.scheduler.end(self._session)
+
+    async def answered(self) -> None:
+        """Waits until every observation has had its answer."""
+        while self._unanswered:
+            self._has_answered.clear()
+            await self._has_answered.wait()
+
+    def read(self, decode: Callable[[], Any]) -> None:
         received, id = perf_counter(), None
         try:
-            message = wire.unpack(data)
+            message = decode()
             if not isinstance(message, dict):
                 raise RequestError(f"the message: got {describe(message)}, expected a map", "malformed")
             fields = {key: value for key, value in message.items() if value is not None}
@@ -100,12 +103,13 @@ class Stream:
         self._service.scheduler.end(self._session)
         for id in list(self._unanswered):
             self._answer(id, Dropped("reset"))
-        self._session, self._prompt = Session(Noise(seed)), {}
+        self._session, self._prompt = self._service.new_session(seed), {}
         self._send({"type": "reset"})
 
     def _answer(self, id: int, outcome: Outcome) -> None:
         if not (arrival := self._unanswered.pop(id, None)):
             return
+        self._has_answered.set()
         if isinstance(outcome, Refusal):
             self._refuse(id, outcome)
         elif not isinstance(outcome, Dropped):
@@ -127,6 +131,3 @@ class Stream:
     def _refuse(self, id: int | None, refusal: Refusal) -> None:
         self._metrics.errors[refusal.cause].inc()
         self._send({"type": "error", "id": id, **refusal._asdict()})
-
-    def _send(self, message: dict[str, Any]) -> None:
-        send_now(self._connection, wire.pack(message), self._metrics)

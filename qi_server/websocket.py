@@ -1,6 +1,9 @@
 """The port: who gets a WebSocket, which protocol it speaks, and the health and metrics pages."""
 
-from collections.abc import Sequence
+import asyncio
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager, suppress
+from functools import partial
 from http import HTTPStatus
 
 from prometheus_client import CONTENT_TYPE_LATEST
@@ -11,22 +14,38 @@ from websockets.http11 import Request, Response
 from websockets.typing import Subprotocol
 
 from qi_server import wire
-from qi_server.access import Port, has_key
+from qi_server.access import CLOSE_SECONDS, Port
 from qi_server.asking import answer_in_turn
 from qi_server.receiving import FrameReceiver
+from qi_server.sending import send_now
 from qi_server.service import Service
 from qi_server.streaming import Stream
 
 STREAMING = Subprotocol(wire.STREAMING)
+STATUSES = {
+    "origin": HTTPStatus.FORBIDDEN,
+    "unauthorized": HTTPStatus.UNAUTHORIZED,
+    "too_many_connections": HTTPStatus.SERVICE_UNAVAILABLE,
+}
+
+
+@asynccontextmanager
+async def listen(service: Service, port: Port) -> AsyncIterator[None]:
+    server = await WebSocketTransport(service).start(port)
+    try:
+        yield
+    finally:
+        server.close()
+        with suppress(asyncio.TimeoutError):
+            await asyncio.wait_for(server.wait_closed(), CLOSE_SECONDS)
 
 
 class WebSocketTransport:
     def __init__(self, service: Service) -> None:
-        self.service, self.settings, self.metrics = service, service.settings, service.metrics
-        self._max_bytes = self.settings.max_message_mb * 10**6
-        self._greeting = wire.pack(service.policy.metadata | {"max_message_bytes": self._max_bytes})
+        self.service, self.metrics = service, service.metrics
+        self._max_bytes, self._greeting = service.settings.max_message_bytes, wire.pack(service.metadata)
 
-    async def listen(self, port: Port) -> Server:
+    async def start(self, port: Port) -> Server:
         return await serve(
             self._converse,
             sock=port.socket,
@@ -57,36 +76,31 @@ class WebSocketTransport:
             return connection.respond(
                 HTTPStatus.NOT_FOUND, "Qi serves WebSocket, /healthz, /readyz and /metrics\n"
             )
-        return self._refuse(connection, request)
-
-    def _refuse(self, connection: ServerConnection, request: Request) -> Response | None:
-        # Qi serves no page, so every page is from another origin, whatever its name resolves to.
-        if set(request.headers.get_all("Origin")) - set(self.settings.allowed_origins):
-            cause, status, text = "origin", HTTPStatus.FORBIDDEN, "This Origin is not in allowed_origins"
-        elif not has_key(request.headers.get_all("Authorization"), self.settings):
-            cause, status = "unauthorized", HTTPStatus.UNAUTHORIZED
-            text = "Send the header Authorization: Api-Key KEY"
-        elif len(connection.server.connections) >= self.settings.max_connections:
-            cause, status = "too_many_connections", HTTPStatus.SERVICE_UNAVAILABLE
-            text = f"The server has its {self.settings.max_connections} connections; see max_connections"
-        else:
-            return None
-        self.metrics.errors[cause].inc()
-        return connection.respond(status, f"{text}\n")
+        if refusal := self.service.admit(*map(request.headers.get_all, ("Authorization", "Origin"))):
+            return connection.respond(STATUSES[refusal.cause], f"{refusal.message}\n")
+        return None
 
     async def _converse(self, connection: ServerConnection) -> None:
-        with self.metrics.clients.track_inprogress():
+        with self.service.client():
             FrameReceiver(connection, self._max_bytes)
             try:
                 await connection.send(self._greeting)
                 if connection.subprotocol == STREAMING:
-                    await Stream(self.service, connection).run()
+                    await self._stream(connection)
                 else:
                     await answer_in_turn(self.service, connection)
             except ConnectionClosed as closed:
                 if closed.sent and closed.sent.code == CloseCode.MESSAGE_TOO_BIG:
                     self.metrics.requests.inc()
                     self.metrics.errors["too_large"].inc()
+
+    async def _stream(self, connection: ServerConnection) -> None:
+        with Stream(
+            self.service, lambda answer: send_now(connection, wire.pack(answer), self.metrics)
+        ) as stream:
+            async for message in connection:
+                stream.read(partial(wire.unpack, message))
+                await asyncio.sleep(0)  # Messages that have piled up must not keep the loop from others.
 
 
 def _select_subprotocol(_: ServerConnection, offered: Sequence[Subprotocol]) -> Subprotocol | None:

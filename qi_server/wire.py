@@ -1,11 +1,12 @@
 """openpi's encoding: msgpack, with numpy arrays and scalars as tagged maps."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import msgpack
 import numpy as np
+from numpy.typing import NDArray
 
 from qi_models.errors import RequestError
 
@@ -50,8 +51,8 @@ def pack(message: Any) -> bytes:
     return msgpack.packb(message, default=_encode)
 
 
-def unpack(data: bytes | str) -> Any:
-    """Arrays come out read-only, and numpy's scalars as Python's."""
+def unpack(data: bytes | memoryview | str, read_map: Callable[[dict[Any, Any]], Any] | None = None) -> Any:
+    """Arrays come out read-only, and numpy's scalars as Python's. `read_map` reads other tags."""
     if isinstance(data, str):
         raise RequestError("got a text frame, expected a binary one holding msgpack", "malformed")
     items = 0
@@ -62,9 +63,12 @@ def unpack(data: bytes | str) -> Any:
         if items > MAX_ITEMS:
             raise RequestError(f"the message has over {MAX_ITEMS} items; send numbers as arrays", "too_large")
         if isinstance(container, dict):
-            return _decode(container)
+            for key, value in container.items():
+                if isinstance(value, Fault):
+                    raise RequestError(f"{key[:80]}: {value}", "malformed")
+            return (read_map or _decode)(container)
         for item in container:
-            if isinstance(item, _Fault):
+            if isinstance(item, Fault):
                 return item
         return container
 
@@ -78,7 +82,7 @@ def unpack(data: bytes | str) -> Any:
     except (ValueError, msgpack.UnpackException) as error:
         reason = str(error) or type(error).__name__
         raise RequestError(f"the message cannot be read as msgpack: {reason:.200}", "malformed") from None
-    if isinstance(message, _Fault):
+    if isinstance(message, Fault):
         raise RequestError(f"the message: {message}", "malformed")
     return message
 
@@ -97,30 +101,38 @@ def _encode(value: Any) -> Any:
 
 
 def _decode(fields: dict[Any, Any]) -> Any:
-    for key, value in fields.items():
-        if isinstance(value, _Fault):
-            raise RequestError(f"{key[:80]}: {value}", "malformed")
-    if b"__ndarray__" not in fields and b"__npgeneric__" not in fields:
+    dtype, data = fields.get(b"dtype"), fields.get(b"data")
+    if b"__ndarray__" in fields:
+        return read_array(dtype, data, fields.get(b"shape"))
+    if b"__npgeneric__" not in fields:
         return fields
-    dtype, data, shape = fields.get(b"dtype"), fields.get(b"data"), fields.get(b"shape")
-    if not isinstance(dtype, str):
-        return _Fault("got an array whose dtype is not a string")
-    if dtype not in USUAL_DTYPES and not PLAIN_DTYPE.fullmatch(dtype):
-        return _Fault(f"got dtype {dtype[:40]!r}, expected numbers or text; object arrays are refused")
-    if b"__ndarray__" not in fields:
-        # Python's own types hold every such value exactly, and a cast could change one that does not fit.
-        return data if isinstance(data, int | float | str | bytes) else _Fault("got a scalar without a value")
+    # Python's own types hold every such value exactly, and a cast could change one that does not fit.
+    value = data if isinstance(data, int | float | str | bytes) else Fault("got a scalar without a value")
+    return _check_dtype(dtype) or value
+
+
+def read_array(dtype: Any, data: Any, shape: Any, is_fortran: bool = False) -> "NDArray[Any] | Fault":
+    if fault := _check_dtype(dtype):
+        return fault
     if not (
         isinstance(shape, list)
         and len(shape) <= MAX_DIMENSIONS
         and all(isinstance(length, int) and length >= 0 for length in shape)
     ):
-        return _Fault(f"got an array whose shape is not a list of at most {MAX_DIMENSIONS} lengths")
+        return Fault(f"got an array whose shape is not a list of at most {MAX_DIMENSIONS} lengths")
     try:
-        return np.frombuffer(data, dtype).reshape(shape)  # type: ignore[arg-type]
+        return np.frombuffer(data, dtype).reshape(shape, order="F" if is_fortran else "C")
     except (TypeError, ValueError, OverflowError):
-        return _Fault(f"got data that does not make dtype {dtype} and shape {shape}")
+        return Fault(f"got data that does not make dtype {dtype} and shape {shape}")
 
 
-class _Fault(Exception):
+def _check_dtype(dtype: Any) -> "Fault | None":
+    if not isinstance(dtype, str):
+        return Fault("got an array whose dtype is not a string")
+    if dtype not in USUAL_DTYPES and not PLAIN_DTYPE.fullmatch(dtype):
+        return Fault(f"got dtype {dtype[:40]!r}, expected numbers or text; object arrays are refused")
+    return None
+
+
+class Fault(Exception):
     """A bad array, returned rather than raised, so that it reaches the map that knows its name."""

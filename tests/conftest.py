@@ -5,6 +5,7 @@ import torch
 from hypothesis import settings
 
 os.environ["HF_HUB_OFFLINE"] = "1"
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 for name in [name for name in os.environ if name.upper().startswith("QI_")]:
     del os.environ[name]
 if not torch.cuda.is_available():

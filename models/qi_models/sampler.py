@@ -17,7 +17,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from qi_kernels.ops import Ops, Stream, Vector
+from qi_kernels.ops import NORM_EPSILON, Ops, Stream, Vector
 from qi_models.errors import LoadError
 
 Schedule = Literal["linear", "exp", "ones", "zeros"]
@@ -160,15 +160,16 @@ class Euler:
 class StepCache:
     """The DiT cache of one call: a reused step skips the blocks, and adds what they last added."""
 
-    def __init__(self, ops: Ops, sampler: Euler) -> None:
+    def __init__(self, ops: Ops, sampler: Euler, epsilon: float = NORM_EPSILON) -> None:
         self._ops, self._reused, self._rows = ops, sampler.reused, sampler.shape[0]
+        self._epsilon = epsilon
 
     def run(
         self, step: int, stream: Stream, blocks: Callable[[Stream], Stream], final_scale: Vector
     ) -> Stream:
         """The actions are the last rows of `stream`. The blocks end in a norm under `final_scale`."""
         if step in self._reused:
-            return self._ops.norm(stream.values + self._residual, final_scale)
+            return self._ops.norm(stream.values + self._residual, final_scale, self._epsilon)
         result = blocks(stream)
         if step + 1 in self._reused:
             self._residual: Tensor = (result.values - stream.values)[:, -self._rows :]

@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from functools import cache
 from http.client import HTTPConnection
+from types import SimpleNamespace
 
 from openpi_client import msgpack_numpy
 from openpi_client.websocket_client_policy import WebsocketClientPolicy
@@ -13,6 +14,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from websockets.sync.client import connect
 
 from qi_server import Policy
+from qi_server.access import bind
 from qi_server.samples import sample_observation
 from qi_server.server import serving
 from qi_server.settings import ServerSettings
@@ -121,3 +123,13 @@ def scrape(url):
     """Each sample's value, under its name followed by its labels' values."""
     families = text_string_to_metric_families(get(url, "/metrics")[1])
     return {(s.name, *s.labels.values()): s.value for family in families for s in family.samples}
+
+
+@contextmanager
+def serve_all(policy=None, transports=("rest", "grpc", "lerobot", "groot"), **settings):
+    """Yields each transport's address, and the WebSocket's URL."""
+    settings = ServerSettings(port=0, **{f"{name}_port": 0 for name in transports}, **settings)
+    ports = bind(settings)
+    addresses = {name: port.address for name, port in ports.items()}
+    with serving(policy or load(), settings, ports) as url:
+        yield SimpleNamespace(url=url, **addresses)

@@ -289,7 +289,7 @@ def test_a_client_that_does_not_read_is_cut_off(monkeypatch):
 def test_a_thousand_clients_that_vanish_leave_nothing_behind():
     def remains():
         gc.collect()  # What is older than the server is frozen, and not listed.
-        kinds = (Session, Job, streaming.Stream, streaming.ServerConnection)
+        kinds = (Session, Job, streaming.Stream, sending.ServerConnection)
         return sum(isinstance(thing, kinds) for thing in gc.get_objects())
 
     def visit(url, number):

@@ -17,8 +17,8 @@ import psutil
 import pytest
 from websockets.exceptions import ConnectionClosed
 
-from qi_models.errors import LoadError
-from qi_server import realtime, service
+from qi_models.errors import LoadError, Undecodable
+from qi_server import Policy, realtime, service
 from qi_server.logs import JournalFormatter
 from qi_server.settings import ServerSettings
 from tests.server.live import (
@@ -200,6 +200,22 @@ def test_one_clients_wild_numbers_do_not_get_the_server_restarted(watchdog):
                 client.infer(wild)
             assert watchdog(patience=60)
             assert get(url, "/readyz")[0] == 200
+
+
+def test_tokens_that_are_no_chunk_do_not_count_against_the_engine(watchdog, monkeypatch):
+    def undecodable(*_):
+        raise Undecodable("they end too soon")
+
+    monkeypatch.setattr(type(load().model.processor), "decode", undecodable)
+    policy = Policy.load(TINY, device="cpu", steps=1)
+    with serve(policy) as url, stock_client(url) as client:
+        with monkeypatch.context() as patch, pytest.raises(RuntimeError, match="server failed"):
+            patch.setattr(policy.engine, "run", fail)
+            client.infer(observe())
+        until(lambda: get(url, "/readyz")[0] == 200)
+        with pytest.raises(RuntimeError, match="they end too soon"):
+            client.infer(observe())
+        assert watchdog(patience=60)
 
 
 def test_garbage_is_collected_but_only_while_the_network_runs_or_nothing_does(monkeypatch):
