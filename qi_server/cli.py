@@ -122,7 +122,7 @@ def demo(
         Path | None, Option(help="Serve a world model, and write its predicted frames here.")
     ] = None,
 ) -> None:
-    """Serve a small model, drive it with a client, and print what happened."""
+    """Serve the built-in policy, drive it with a client, and print what happened."""
     from qi_server.demo import run_demo, run_frames_demo
 
     with command():

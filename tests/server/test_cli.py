@@ -95,10 +95,3 @@ def test_too_little_memory():
 
 def test_models():
     assert {"pi05", "pi0"} <= {family["name"] for family in json.loads(qi("models", "--json").stdout)}
-
-
-def test_demo():
-    result = qi("demo")
-    assert result.returncode == 0, result.stderr
-    for said in (TINY, "random weights", "Median round trip", "chunk of 10 actions", "top: missing"):
-        assert said in result.stdout

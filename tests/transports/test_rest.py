@@ -1,5 +1,6 @@
 import json
 import re
+import shutil
 import socket
 import ssl
 import subprocess
@@ -30,6 +31,7 @@ def body(**changes):
     return to_json(compress(observe()) | changes)
 
 
+@pytest.mark.skipif(not shutil.which("curl"), reason="needs curl")
 def test_the_curl_line_of_the_docs(server, policy, tmp_path, pytestconfig):
     page = (pytestconfig.rootpath / "docs/transports.md").read_text()
     line = re.search(r"```sh\n(curl .*?)```", page, re.S)[1].replace("127.0.0.1:8001", server.rest)
