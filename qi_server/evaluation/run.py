@@ -13,10 +13,11 @@ from websockets.exceptions import InvalidURI
 
 from qi_models.errors import LoadError
 from qi_server.client import Connection, Refused, connect
+from qi_server.client.common import tls_context
 from qi_server.evaluation.episode import Outcome, Rules, play
 from qi_server.evaluation.journal import Heading, Journal
 from qi_server.evaluation.score import score
-from qi_server.evaluation.suite import Metadata, Scene, Suite, Task
+from qi_server.evaluation.suite import Metadata, Picture, Scene, Suite, Task
 from qi_server.progress import show_progress
 
 log = logging.getLogger(__name__)
@@ -32,6 +33,12 @@ class Server:
     api_key: str | None = None
     ca_file: Path | None = None
 
+    def __post_init__(self) -> None:
+        try:
+            tls_context(self.url, self.ca_file)
+        except (InvalidURI, OSError, ValueError) as error:
+            raise LoadError(f"--url or --ca-file: {error}") from error
+
     @contextmanager
     def connect(self) -> Iterator[Connection]:
         try:
@@ -39,7 +46,7 @@ class Server:
                 yield client
         except Refused as error:
             raise LoadError(f"the server refused an observation: {error}") from error
-        except (OSError, InvalidURI) as error:
+        except OSError as error:
             raise LoadError(f"{self.url}: {error}") from error
 
 
@@ -117,11 +124,18 @@ class Evaluation:
                 raise LoadError(f"{self.server.url} now serves another model, or with other settings")
             outcome = play(scene, client.infer, task, episode, self.rules, watch)
         if self.videos:
-            import imageio.v2 as imageio
-
             name = f"{task.name}-{episode}-{'success' if outcome.success else 'failure'}.mp4"
-            imageio.mimwrite(self.videos / name, pictures, fps=self.suite.rate_hz)
+            _write_video(self.videos / name, pictures, self.suite.rate_hz)
         return outcome
 
     def _scene(self, task: Task, metadata: Metadata) -> closing[Scene]:
         return closing(self.suite.open_scene(task.name, self.rules.seed, metadata))
+
+
+def _write_video(path: Path, pictures: list[Picture], rate_hz: int) -> None:
+    import imageio.v2 as imageio
+
+    try:
+        path.write_bytes(imageio.mimwrite("<bytes>", pictures, format="mp4", fps=rate_hz))
+    except OSError as error:
+        raise LoadError(f"{path}: {error.strerror or error}") from error

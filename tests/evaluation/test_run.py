@@ -167,6 +167,7 @@ def test_libero_follows_the_published_protocol_by_default(qi_eval, url):
         ("libero --url URL --max-steps 521", "at most 520"),
         ("libero --url URL --replan 11", "a chunk has 10"),
         ("libero --url URL --results .", "Is a directory"),
+        ("libero --url URL --ca-file ca.pem", "use wss://"),
         ("libero --url robot:8000", "isn't a valid URI"),
         ("libero --model random:pi05-tiny --preset aloha --device cpu", "takes 7 numbers for an action"),
     ],
