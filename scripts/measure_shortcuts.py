@@ -21,15 +21,13 @@ from qi_server.evaluation.suite import Suite, Task
 from qi_server.server import serving
 from qi_server.settings import ServerSettings
 
-RULES, COMPARED_EPISODES = Rules(max_steps=200), 4
+RULES, COMPARED_EPISODES = Rules(max_steps=200), 2
 ROWS: dict[str, tuple[dict[str, Any], dict[str, Any]]] = {
     "baseline": ({}, {}),
     "blackout": ({}, {"blackout": True}),
-    "bf16": ({"precision": "bf16"}, {}),
     "fp8": ({"precision": "fp8"}, {}),
     "int8": ({"precision": "int8"}, {}),
     "dit-cache": ({"dit_cache": True}, {}),
-    "5-steps": ({"steps": 5}, {}),
     "2-steps": ({"steps": 2}, {}),
     "1-step": ({"steps": 1}, {}),
     "warm-start": ({"steps": 1, "warm_start": RULES.replan}, {}),

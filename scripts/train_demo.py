@@ -43,6 +43,7 @@ def make_tokenizer(prompts: list[str]) -> PreTrainedTokenizerFast:
     split = tokenizers.pre_tokenizers.WhitespaceSplit()
     words = sorted({word for word, _ in split.pre_tokenize_str(" ".join(prompts))})
     names = [*map(str, range(BINS)), "-1", "<pad>", "<bos>", "<unk>", "Task:", "State:", "Action:", *words]
+    names += [f"<unused{index}>" for index in range(len(names), VOCABULARY)]
     ids = {name: index for index, name in enumerate(names)}
     tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel(ids, "<unk>"))
     tokenizer.normalizer = tokenizers.normalizers.Replace(tokenizers.Regex("[,;]"), " ")
