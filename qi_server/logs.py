@@ -23,6 +23,11 @@ def start_logging() -> None:
         logging.getLogger(package).setLevel(logging.INFO)
     # A port scan or a vanished robot is no fault of the server's, and would fill the log with tracebacks.
     logging.getLogger("websockets.server").addFilter(lambda record: record.msg != "opening handshake failed")
+    logging.getLogger("aiohttp.server").addFilter(lambda record: not _is_bad_http(record))
+
+
+def _is_bad_http(record: logging.LogRecord) -> bool:
+    return bool(record.exc_info and type(record.exc_info[1]).__module__ == "aiohttp.http_exceptions")
 
 
 def _writes_to_journal() -> bool:

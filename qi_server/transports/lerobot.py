@@ -4,7 +4,7 @@ import asyncio
 import logging
 import pickle
 from collections.abc import AsyncIterator, Mapping
-from contextlib import ExitStack, asynccontextmanager, suppress
+from contextlib import ExitStack, asynccontextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from time import perf_counter
@@ -129,8 +129,9 @@ class AsyncInference:
         answer: bytes | Refusal = b""
         robot.is_waiting = True
         try:
-            with suppress(asyncio.TimeoutError):
-                answer = await asyncio.wait_for(robot.answers.get(), WAIT_SECONDS)
+            answer = await asyncio.wait_for(robot.answers.get(), WAIT_SECONDS)
+        except asyncio.TimeoutError:
+            robot.timestep = None  # Had its chunk been lost, the robot would wait for ever.
         finally:
             robot.is_waiting = False
         return await abort(context, answer) if isinstance(answer, Refusal) else answer
