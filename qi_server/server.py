@@ -56,11 +56,10 @@ async def _serve(
     stop: Future[None],
 ) -> None:
     service = Service(policy, settings)
+    listeners = {WEBSOCKET: websocket.listen} | load_transports(settings.other_ports)
     async with AsyncExitStack() as transports:
         try:
-            for name, listen in (
-                {WEBSOCKET: websocket.listen} | load_transports(settings.other_ports)
-            ).items():
+            for name, listen in listeners.items():
                 await transports.enter_async_context(listen(service, ports[name]))
             chores = asyncio.gather(service.watch(), systemd.feed_watchdog(service.is_ready))
             started.set_result(None)

@@ -14,6 +14,7 @@ from importlib import import_module
 from time import perf_counter
 
 import numpy as np
+import psutil
 
 import qi_server
 from qi_server.samples import sample_observation
@@ -84,7 +85,8 @@ def measure(policy, names, calls):
 
     metadata, spawn = policy.metadata, multiprocessing.get_context("spawn")
     print("| Added ms |", " | ".join(f"{width}x{height}" for height, width in FRAMES), "|\n|---|---|---|")
-    baselines = {}
+    baselines, began = {}, others_seconds()
+    started = perf_counter()
     for name in names:
         added = []
         with serve_all(policy) as server, ProcessPoolExecutor(1, spawn) as client:
@@ -101,7 +103,13 @@ def measure(policy, names, calls):
         "Policy.infer, ms:",
         ", ".join(f"{ms:.2f}{' with JPEGs' * jpeg}" for (_, jpeg), ms in baselines.items()),
     )
-    print(f"Load average {os.getloadavg()[0]:.1f}, on {len(os.sched_getaffinity(0))} cores")
+    cores = (others_seconds() - began) / (perf_counter() - started)
+    print(f"Other programs kept {cores:.1f} of {psutil.cpu_count()} cores busy")
+
+
+def others_seconds():
+    machine = psutil.cpu_times()
+    return machine.user + machine.nice + machine.system - sum(os.times()[:4])
 
 
 if __name__ == "__main__":

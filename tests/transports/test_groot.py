@@ -7,9 +7,10 @@ import zmq
 from qi_models.errors import LoadError
 from qi_models.interface import Camera, Signature
 from qi_server.observation import ObservationReader
+from qi_server.samples import sample_observation
 from qi_server.settings import ServerSettings
 from qi_server.transports.modalities import Modalities
-from tests.server.live import STATE, TOP, WRIST, observe, serve_all, stock_client
+from tests.server.live import STATE, TOP, WRIST, load, observe, serve_all, stock_client
 from tests.transports.conftest import KEY
 from tests.transports.ways import groot_client, to_groot
 
@@ -62,6 +63,22 @@ def test_groups_of_joints_in_a_simulators_batch_and_from_n15(policy):
     np.testing.assert_equal(old, {key: value[1] for key, value in actions.items()})
     with pytest.raises(LoadError, match="add up to 6"), serve_all(policy, ["groot"], state_groups={"arm": 6}):
         pass
+
+
+def test_a_groot_model_is_asked_by_what_its_config_names():
+    policy = load("groot", steps=1)
+    observation = sample_observation(policy.metadata["inputs"], 0)
+    with serve_all(policy, ["groot"], seed=0) as server, groot_client(server.groot) as call:
+        keys = {name: part["as_json"]["modality_keys"] for name, part in call("get_modality_config").items()}
+        sent = to_groot(observation)
+        assert keys["video"] == list(sent["video"])
+        ends = np.cumsum(list(policy.metadata["state_groups"].values()))[:-1].astype(int)
+        sent["state"] = dict(zip(keys["state"], np.split(*sent["state"].values(), ends, -1), strict=True))
+        actions = act(call, sent)[0]
+    chunk = np.concatenate([actions[name][0] for name in keys["action"]], 1)
+    np.testing.assert_array_equal(
+        chunk, policy.infer(observation | {"seed": 0})["actions"].astype(np.float32)
+    )
 
 
 def test_earlier_frames_and_liberos_gripper():
