@@ -1,5 +1,6 @@
 """The tactics worth timing at a site. The first is the best guess, and serves until they are timed."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cache, partial
@@ -24,6 +25,8 @@ GLUON_RELEASE = "3.6."
 
 @cache
 def candidates(site: Site, gpu: Gpu) -> list[Tactic]:
+    if site.kind == "rows":
+        return _whole_rows(site, gpu)
     if site.input_bytes == 4 and site.kind in ATTENTIONS:
         return [Tactic("portable", 16, 16, splits=4, stages=2)]
     if site.weight_bytes == 4:
@@ -35,12 +38,22 @@ def candidates(site: Site, gpu: Gpu) -> list[Tactic]:
         found = _attention(site, gpu, hopper and fits)
         return [tactic for tactic in found if _attention_bytes(site, tactic) <= gpu.shared_bytes]
     # The copy engine needs rows of whole 16 bytes, and its pipeline a few steps.
-    if hopper and site.depth % 8 == 0 and site.width % 16 == 0 and site.depth >= 512:
+    hopper &= site.depth % 8 == 0 and site.width % 16 == 0 and site.depth >= 512
+    # On few SMs, widening the weights is the limit, and the portable kernel does that sooner.
+    hopper &= gpu.sms >= LARGE_GPU_SMS or site.rows > FEW_ROWS or site.weight_bytes == site.input_bytes
+    if hopper:
         found = (_hopper_few_rows if site.rows <= FEW_ROWS else _hopper_many_rows)(site, gpu)
     else:
-        found = [t for t in _portable(site) if t.stages * _step_bytes(site, t) <= gpu.shared_bytes]
+        found = [t for t in _portable(site, gpu) if t.stages * _step_bytes(site, t) <= gpu.shared_bytes]
     found = [tactic for tactic in found if tactic != CUBLAS or site.weight_bytes == 2]
     return [*dict.fromkeys(found)][: 1 if site.width * site.depth < SMALL_PRODUCT else None]
+
+
+def _whole_rows(site: Site, gpu: Gpu) -> list[Tactic]:
+    """With SMs to spare, many warps share a row. Otherwise many rows share an SM."""
+    each = (4, 8, 16) if site.rows <= 2 * gpu.sms else (16, 32, 8, 64)
+    counts = (min(max(site.width // (32 * elements), 1), 16) for elements in each)
+    return [Tactic("portable", warps=warps) for warps in dict.fromkeys(counts)]
 
 
 def _attention(site: Site, gpu: Gpu, hopper: bool) -> list[Tactic]:
@@ -58,10 +71,18 @@ def _attention(site: Site, gpu: Gpu, hopper: bool) -> list[Tactic]:
         found = [streaming(64, 1, part), streaming(128, 1, part)]
         return found if site.rows <= 16 and gpu.sms >= LARGE_GPU_SMS else found[::-1]
     if site.width <= 128:
-        found = [portable(128, 64, 4, warps=8), portable(128, 64, 3), portable(64, 64, 2)]
+        is_short = site.depth <= 256
+        if site.rows <= FEW_ROWS:
+            found = [portable(16, 64, 3), portable(32, 64, 3), portable(32, 32, 2)]
+            return [portable(16, max(64, next_power_of_2(site.depth)), 1, warps=8)] * is_short + found
         if site.rows <= 128:
-            found = [portable(16, 64, 3), portable(32, 64, 3), portable(32, 32, 2), portable(64, 64, 3)]
-        return [streaming(256, 1), *found] if hopper and site.depth <= 256 else found
+            return [streaming(128, 2)] * hopper + [
+                portable(32, 64, 3),
+                portable(64, 64, 3),
+                portable(32, 32, 2),
+            ]
+        found = [portable(128, 64, 4, warps=8), portable(128, 64, 3), portable(64, 64, 2)]
+        return [streaming(256, 1)] * (hopper and is_short) + found
     if hopper:
         return [streaming(64, 2), streaming(32, 2), replace(streaming(64, 2), splits=2)]
     return [portable(64, 32, 2), portable(64, 32, 4), portable(128, 64, 2, warps=8), portable(32, 16, 2)]
@@ -71,11 +92,11 @@ def _attention_bytes(site: Site, tactic: Tactic) -> int:
     return (tactic.rows + 2 * tactic.stages * tactic.columns) * next_power_of_2(site.width) * 2
 
 
-def _portable(site: Site) -> list[Tactic]:
+def _portable(site: Site, gpu: Gpu) -> list[Tactic]:
     if site.rows > FEW_ROWS:
         tiles = [(64, 128, 4, 4), (128, 128, 4, 3), (128, 128, 8, 3), (64, 128, 4, 3)]
         if site.input_bytes == 1:
-            tiles = [(128, 128, 4, 3), (128, 256, 8, 3), (256, 128, 8, 3), (128, 128, 8, 3), (64, 128, 4, 3)]
+            tiles = [(128, 128, 4, 3), (64, 128, 4, 3), (64, 128, 4, 4), (128, 128, 8, 3)]
         depth, short = 64 * max(1, 2 // site.input_bytes), 16 * (site.rows % 64 == 16)
         return [CUBLAS, *(Tactic("portable", r, c, depth, 1, w, s, short=short) for r, c, w, s in tiles)]
     if site.depth < 512:
@@ -83,6 +104,10 @@ def _portable(site: Site) -> list[Tactic]:
     if site.width < 64:
         return [Tactic("portable", 16, 16, 256, stages=4)]
     tiles = [(64, 64, 1, 5), (64, 256, 1, 4), (32, 256, 1, 3), (64, 128, 2, 4)]
+    if site.weight_bytes == 1:
+        # Wide tiles, because each reads all the inputs, which weigh as much as 32 columns.
+        splits = min(cdiv(2 * gpu.sms, cdiv(site.width, 128)), site.depth // 256)
+        tiles = [(128, 128, splits, 4), (64, 128, 1, 4), (64, 256, 1, 4), (32, 256, 1, 3)]
     rows = next_power_of_2(site.rows)
     return [*(Tactic("portable", rows, c, d, splits, stages=s) for c, d, splits, s in tiles), CUBLAS]
 
@@ -94,20 +119,26 @@ def _hopper_few_rows(site: Site, gpu: Gpu) -> list[Tactic]:
         _streaming(site, gpu, rows, 0, 64, depth=depth, blocks=blocks) for depth, blocks in pipelines
     ]
     tiles = cdiv(site.width, 64)
-    if gpu.sms < LARGE_GPU_SMS or site.input_bytes == 1 or tiles > gpu.sms:
+    if gpu.sms < LARGE_GPU_SMS or site.input_bytes == 1:
         return streaming[::-1] if tiles <= gpu.sms else streaming
+    if tiles > gpu.sms:
+        # Several blocks must share an SM, so each holds only a slice of the depth.
+        sliced = Tactic("resident", rows, 64, 128, cdiv(site.depth, 384), flight=3)
+        is_sliced = site.weight_bytes == 1 and site.kind == "partial"
+        return [sliced] * is_sliced + streaming[::-1]
     if site.kind == "residual" and rows == 16 and site.depth % 512 == 0 and site.depth <= 4096:
         flights = (1, 2) if site.depth <= 2048 else (2, 3)
-        return [Tactic("registers", 16, 8, 512, warps=8, flight=flight) for flight in flights]
+        return [Tactic("registers", 16, 8, 512, warps=8, flight=2 * f // site.weight_bytes) for f in flights]
 
     is_joined = site.kind == "partial" or (site.kind == "residual" and site.depth > 1024)
     splits = cdiv(site.depth, 512 if is_joined and tiles * cdiv(site.depth, 512) <= gpu.sms else 1024)
-    if 2 * tiles * splits <= gpu.sms and not is_joined:
-        rows = max(16, rows // 2)  # SMs are to spare, and each then reads half the inputs.
-    depth = 128 if rows == 64 else 256
-    base = Tactic("resident", rows, 64, depth, splits, stages=5, flight=4)
+    is_spare = 2 * tiles * splits <= gpu.sms and not is_joined
+    if is_spare and (site.weight_bytes == 2 or rows == 64):
+        rows = max(16, rows // 2)  # Each SM then reads half the inputs.
+    depth = 128 if rows == 64 or (rows == 32 and site.weight_bytes == 1) else 256
+    base = Tactic("resident", rows, 64, depth, splits, stages=5 if rows == 64 else 8, flight=4)
     if site.kind == "gated" and rows == 16:
-        base = replace(base, flight=2)
+        base = replace(base, flight=2 if site.weight_bytes == 2 else 6)
     elif site.kind == "rotary" and site.rows > 16:
         base = replace(base, flight=6, early=False)
     paces = (replace(base, flight=flight) for flight in (3, 4, 6))
@@ -166,4 +197,5 @@ def _clocks(site: Site, gpu: Gpu, tactic: Tactic) -> float:
     tile = site.depth / tactic.splits * max(multiply, load) + 300 + height * tactic.columns / 10
     join = 4000 + site.rows * site.width * tactic.splits / (10 * gpu.sms)
     join *= tactic.splits > 1 or site.kind == "partial"
-    return cdiv(tiles, gpu.sms) * tile + join
+    memory = site.width * site.depth * site.weight_bytes / 1700
+    return math.hypot(cdiv(tiles, gpu.sms) * tile, memory) + join

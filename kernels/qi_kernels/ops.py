@@ -258,18 +258,7 @@ class Ops:
         assert isinstance(weight.bias, Tensor)
         if scale is not None:
             x = F.silu(F.rms_norm(x, x.shape[-1:], scale.to(self.dtype), PIXEL_EPSILON))
-        padding, odd = divmod(weight.matrix.shape[-2] - stride, 2)
-        x = F.pad(x, (0, 0, 0, 1, 0, 1)) if odd else x
-        kernel, bias = weight.matrix.movedim(-1, 1), weight.bias.to(self.dtype)
-        # By default cuDNN rounds fp32 to 10 bits.
-        with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-            if kernel.ndim == 4:
-                y = F.conv2d(x.movedim(-1, 1), kernel, bias, stride, padding).movedim(1, -1)
-            else:
-                video = F.pad(x, (*[0] * 6, kernel.shape[2] - 1, 0))[None].movedim(-1, 1)
-                y = F.conv3d(video, kernel, bias, (1, stride, stride), (0, padding, padding))[0].movedim(
-                    0, -1
-                )
+        y = convolution(x, weight.matrix, weight.bias.to(self.dtype), stride)
         return y if residual is None else residual + y
 
     def flow_step(
@@ -278,6 +267,17 @@ class Ops:
         """Pull each row toward `target`, then move it along `velocity`. Returns it in fp32, and rounded."""
         moved = x.lerp(target, pull).addcmul(stride, velocity)
         return moved, moved.to(self.dtype)
+
+
+def convolution(x: Tensor, kernel: Tensor, bias: Tensor | None, stride: int) -> Tensor:
+    padding, odd = divmod(kernel.shape[-2] - stride, 2)
+    x, kernel = F.pad(x, (0, 0, 0, 1, 0, 1)) if odd else x, kernel.movedim(-1, 1)
+    # By default cuDNN rounds fp32 to 10 bits.
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        if kernel.ndim == 4:
+            return F.conv2d(x.movedim(-1, 1), kernel, bias, stride, padding).movedim(1, -1)
+        video = F.pad(x, (*[0] * 6, kernel.shape[2] - 1, 0))[None].movedim(-1, 1)
+        return F.conv3d(video, kernel, bias, (1, stride, stride), (0, padding, padding))[0].movedim(0, -1)
 
 
 def _values(vector: Vector) -> Tensor:

@@ -1,5 +1,6 @@
 """A projection as kernels: perhaps one that rounds its inputs to 8 bits, the product, and perhaps a join."""
 
+import math
 from dataclasses import replace
 from typing import Any
 
@@ -107,7 +108,8 @@ def _launch_rows(
     ops: Dispatch, kernel: Any, grid: tuple[int, ...], width: int, source: Tensor, buffers: Buffers, rest: Any
 ) -> None:
     columns = max(next_power_of_2(width), 0 if buffers.rotation is None else SHORTEST_CODED_ROW)
-    warps = min(max(columns // 128, 1), 8)
+    blocks = math.prod(grid)
+    warps = ops.choose(Site("rows", blocks, columns, source.numel() // (blocks * width))).warps
     ops.launch(kernel, grid, source, buffers, *rest, columns, ops.gpu.dependent_launch, num_warps=warps)
 
 

@@ -11,7 +11,10 @@ ATTENTIONS = ("attention", "counted")
 
 
 class Site(NamedTuple):
-    """An operation at one shape. For attention, `width` is a head's and `depth` counts keys."""
+    """An operation at one shape. For attention, `width` is a head's and `depth` counts keys.
+
+    For a kernel that takes whole rows, `depth` counts the parts that it sums.
+    """
 
     kind: str
     rows: int

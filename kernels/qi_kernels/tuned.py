@@ -2,16 +2,16 @@
 
 import torch
 from torch import Tensor
-from triton import next_power_of_2
+from triton import cdiv, next_power_of_2
 
 from qi_kernels.attending import attend
 from qi_kernels.dispatch import Dispatch
 from qi_kernels.eight_bit import Coded
 from qi_kernels.frames import Canvas
-from qi_kernels.gpu import flow, patchify
+from qi_kernels.gpu import flow, patchify, pixels
 from qi_kernels.gpu.attention import Reach, Sight
 from qi_kernels.gpu.epilogue import PAIR_RUN, Buffers, Counts, Product
-from qi_kernels.ops import NORM_EPSILON, Activation, Span, Stream, Vector, Weight
+from qi_kernels.ops import NORM_EPSILON, Activation, Span, Stream, Vector, Weight, convolution
 from qi_kernels.products import join, project, with_codes, with_vectors
 
 
@@ -114,6 +114,16 @@ class TunedOps(Dispatch):
             self, queries, k, v, sight, Reach(queries.shape[1], k.shape[1], 0, 0), epsilon=q.epsilon
         )
 
+    def convolve(
+        self, x: Tensor, weight: Weight, scale: Tensor | None = None, residual: Tensor | None = None,
+        stride: int = 1,
+    ) -> Tensor:  # fmt: skip
+        x = x if scale is None else self._pixels(x, None, None, scale)
+        y = convolution(x, weight.matrix, None, stride)
+        return self._pixels(
+            y, weight.bias, None if residual is None else residual.expand_as(y).contiguous(), None
+        )
+
     def flow_step(
         self, x: Tensor, velocity: Tensor, target: Tensor, pull: Tensor, stride: Tensor
     ) -> tuple[Tensor, Tensor]:
@@ -122,6 +132,14 @@ class TunedOps(Dispatch):
         sizes = (width, next_power_of_2(width), self.gpu.dependent_launch)
         self.launch(flow.flow_step, (pull.numel(),), *inputs, *outs, *sizes, num_warps=1)
         return outs
+
+    def _pixels(self, x: Tensor, *operands: Vector | None) -> Tensor:
+        out, width = self.empty(*x.shape), x.shape[-1]
+        count, columns = x.numel() // width, next_power_of_2(width)
+        rows = cdiv(2048, columns)
+        arguments = (x.contiguous(), out, *operands, count, width, rows, columns)
+        self.launch(pixels.pixels, (cdiv(count, rows),), *arguments, launch_pdl=False)
+        return out
 
     def _add(
         self, kind: str, residual: Tensor | None, x: Tensor | Stream, weight: Weight, scale: Vector,

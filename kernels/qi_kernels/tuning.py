@@ -26,8 +26,8 @@ from qi_kernels.tuned import TunedOps
 log = logging.getLogger(__name__)
 Run = Callable[[], Tensor]
 MIN_GAIN = 0.002
-MAX_DISAGREEMENT = 0.05
-"""Tactics differ by rounding alone, which stays far below this."""
+MAX_DISAGREEMENT, MAX_CODED_DISAGREEMENT = 0.05, 0.2
+"""Tactics differ by rounding alone, which stays far below this. A last bit can tip a rounding to 8 bits."""
 
 
 class TacticCache:
@@ -107,7 +107,7 @@ class Tuner:
             except OutOfResources:
                 continue
             disagreement = ((result - expected).norm() / expected.norm()).item()
-            if times and not disagreement <= MAX_DISAGREEMENT:
+            if times and not disagreement <= (MAX_CODED_DISAGREEMENT if ops.code else MAX_DISAGREEMENT):
                 log.warning("%s is left out at %s: its result is off by %.2g", tactic, site, disagreement)
                 continue
             times[tactic] = took

@@ -21,18 +21,18 @@ def draw(seed, *shape, spread=1.0):
 
 
 def check(tuned, operation):
-    """The site under test is the last that `operation` visits."""
     expected = operation(Ops(DEVICE, torch.float32, tuned.code))
+    tuned.visited.clear()
     operation(tuned)
-    site = list(tuned.visited)[-1]
-    for tactic in tuned.candidates(site):
-        tuned.tactics[site] = tactic
+    others = [(site, tactic) for site in tuned.visited for tactic in tuned.candidates(site)[1:]]
+    for tactics in [{}, *({site: tactic} for site, tactic in others)]:
+        tuned.tactics = tactics
         # Memory that the allocator hands out next holds NaN, so an element that is never written shows.
         poison = [torch.full_like(tensor, torch.nan) for tensor in expected * 4]
         del poison
         for got, wanted in zip(operation(tuned), expected, strict=True):
             assert got.shape == wanted.shape
-            assert (got.float() - wanted).norm() / wanted.norm() < TOLERANCES[tuned.dtype], tactic
+            assert (got.float() - wanted).norm() / wanted.norm() < TOLERANCES[tuned.dtype], tactics
 
 
 def normed(ops, batch, tokens, width):

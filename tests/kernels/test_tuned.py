@@ -183,6 +183,22 @@ def test_attend_counted(tuned, batch, tokens, heads, dim, keys):
     check(tuned, operation)
 
 
+@pytest.mark.parametrize(("kernel", "stride"), [((3, 3), 1), ((3, 3), 2), ((3, 3, 3), 1)])
+def test_convolve(tuned, kernel, stride):
+    def operation(ops):
+        packed = ops.pack(draw(4, 40, *kernel, 24, spread=0.1), draw(5, 40))
+        x, residual = (
+            draw(7, 2, 6, 10, 24).to(ops.dtype),
+            draw(10, 2, 6 // stride, 10 // stride, 40).to(ops.dtype),
+        )
+        return [
+            ops.convolve(x, packed, 1 + draw(8, 24), residual, stride),
+            ops.convolve(x, packed, stride=stride),
+        ]
+
+    check(tuned, operation)
+
+
 def test_flow_step(tuned):
     x, velocity, target = (draw(seed, 2, 5, 24) for seed in range(3))
     pull, stride = draw(3, 2, 5, 1).clamp(0, 1), draw(4, 2, 5, 1)

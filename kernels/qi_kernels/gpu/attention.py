@@ -90,11 +90,10 @@ def key_limits(request, token, sight, reach):
 
 
 @triton.jit
-def _inverse_rms(squares, rows, live, tokens, H: tl.constexpr):
+def _load_squares(squares, rows, live, tokens, H: tl.constexpr):
     parts = tl.arange(0, triton.next_power_of_2(H.parts))[None, :]
     squares += parts * (tl.num_programs(2) // (H.count // H.shared) * tokens) + rows[:, None]
-    total = tl.sum(tl.load(squares, live[:, None] & (parts < H.parts), 0.0), 1)
-    return tl.rsqrt(total * (1 / (H.count * H.dim)) + H.epsilon)[:, None]
+    return tl.load(squares, live[:, None] & (parts < H.parts), 0.0)
 
 
 @triton.jit(do_not_specialize=[*Reach._fields, "span"])
@@ -122,9 +121,9 @@ def attention(
 
     q += (request * tokens + token) * H.query_stride + head * H.dim
     queries = _load(q, live, 0, H.block, H.dim)
-    mixed, factors = zeros(T.rows, H.block), 1.0
+    mixed = zeros(T.rows, H.block)
     if sight.squares is not None:
-        factors = _inverse_rms(sight.squares, request * tokens + token, live, tokens, H)
+        squares = _load_squares(sight.squares, request * tokens + token, live, tokens, H)
     if H.tail:
         query_tails = _load(q, live, H.block, H.tail, H.dim)
         mixed_tails = zeros(T.rows, H.tail)
@@ -140,8 +139,10 @@ def attention(
             key_tails = _load(k + at * H.key_stride, at < end, H.block, H.tail, H.dim)
             value_tails = _load(v + at * H.key_stride, at < end, H.block, H.tail, H.dim)
             scores = tl.dot(query_tails, key_tails.T, scores, input_precision="ieee")
+        if sight.squares is not None:
+            scores *= tl.rsqrt(tl.sum(squares, 1) * (1 / (H.count * H.dim)) + H.epsilon)[:, None]
         if sight.log_counts is not None:
-            scores = scores * factors + log_counts[None, :] * H.dim**0.5
+            scores += log_counts[None, :] * H.dim**0.5
         weights, decay, peak, total = softmax_step(scores, at[None, :] < limits[:, None], peak, total, H)
         weights = weights.to(values.dtype)
         mixed = tl.dot(weights, values, mixed * decay[:, None], input_precision="ieee")

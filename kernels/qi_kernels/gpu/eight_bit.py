@@ -9,24 +9,27 @@ GROUP, LEAST_PEAK = tl.constexpr(eight_bit.GROUP), tl.constexpr(eight_bit.LEAST_
 ROUNDER = tl.constexpr(1.5 * 2**23)
 """A small number added to this is rounded to an integer, which is then the sum's lowest bits."""
 
-# The hardware's conversions run at a quarter of the rate of these, which take four codes at a time.
-_SPREAD = "prmt.b32 $0, $2, 0, 0x9180; prmt.b32 $1, $2, 0, 0xB3A2;"
-# The bits are moved to where bf16 has them, and a factor of 2^120 corrects the exponent.
-_FROM_FP8 = "shl.b32 $x, $x, 4; and.b32 $x, $x, 0x87F087F0; fma.rn.bf16x2 $x, $x, factor, other;"
-# 128 + the low seven bits, less 128 or 256, as the sign bit says.
-_FROM_INT8 = (
-    "lop3.b32 other, $x, 0x00800080, 0xC300C300, 0xEA; lop3.b32 $x, $x, 0x007F007F, 0x43004300, 0xEA;"
-    "fma.rn.bf16x2 $x, $x, factor, other;"
-)
+# Two codes to two bf16, without the hardware's slow conversions.
+# Their bits are moved to where bf16 has them, and a factor of 2^120 corrects the exponent.
+_FROM_FP8 = """
+    prmt.b32 {out}, codes, 0, 0x9180 + {half} * 0x2222;
+    shl.b32 {out}, {out}, 4; and.b32 {out}, {out}, 0x87F087F0;
+    mov.b32 factor, 0x7B807B80; mov.b32 other, 0x80008000; fma.rn.bf16x2 {out}, {out}, factor, other;
+"""
+# 128 plus the low seven bits, less 128 or 256, as the sign bit says.
+_FROM_INT8 = """
+    prmt.b32 {out}, codes, 0x43, 0x4140 + {half} * 0x0202;
+    and.b32 other, {out}, 0xFF80FF80; and.b32 {out}, {out}, 0xFF7FFF7F;
+    mov.b32 factor, 0xBF80BF80; fma.rn.bf16x2 {out}, other, factor, {out};
+"""
 
 
-def _widening(factor: str, pair: str) -> tl.constexpr:
-    start = f".reg .b32 factor, other, codes; mov.b32 factor, {factor}; mov.b32 other, 0x80008000;"
-    spread = "mov.b32 codes, $2;" + _SPREAD.replace("$2", "codes")
-    return tl.constexpr("{" + start + spread + pair.replace("$x", "$0") + pair.replace("$x", "$1") + "}")
+def _widening(pair: str) -> tl.constexpr:
+    pairs = "".join(pair.format(out=f"${half}", half=half) for half in range(2))
+    return tl.constexpr(f"{{ .reg .b32 codes, factor, other; mov.b32 codes, $2; {pairs} }}")
 
 
-WIDEN_FP8, WIDEN_INT8 = _widening("0x7B807B80", _FROM_FP8), _widening("0x3F803F80", _FROM_INT8)
+WIDEN_FP8, WIDEN_INT8 = _widening(_FROM_FP8), _widening(_FROM_INT8)
 
 
 @triton.jit

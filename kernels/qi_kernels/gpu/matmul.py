@@ -25,18 +25,20 @@ def _tile(
     ROWS: tl.constexpr = T.short if SHORT else T.rows
     RAGGED: tl.constexpr = STEPS * T.depth * T.splits > P.depth
     SUMS: tl.constexpr = tl.int32 if x.dtype.element_ty.is_int8() else tl.float32
-    # With few rows, the weights make the better long side of the tensor cores' tile.
-    WEIGHTS_FIRST: tl.constexpr = ROWS < 64 and T.columns >= 64
-    x += tl.minimum(row + tl.arange(0, ROWS), counts.rows - 1)[:, None] * P.depth
+    # With few rows, the weights make the better long side of the tensor cores' tile. Narrow ones do not:
+    # Triton would read them two at a time.
+    WEIGHTS_FIRST: tl.constexpr = ROWS < 64 and T.columns >= 64 and w.dtype == x.dtype
+    rows = row + tl.arange(0, ROWS)[:, None]
+    x += rows * P.depth
     COLUMNS: tl.constexpr = T.columns
     tile = tl.zeros((COLUMNS, ROWS) if WEIGHTS_FIRST else (ROWS, COLUMNS), SUMS)
     for step in range(STEPS):
         depths = (split * STEPS + step) * T.depth + tl.arange(0, T.depth)[None, :]
         if RAGGED:
-            inputs = tl.load(x + depths, depths < P.depth, 0.0)
+            inputs = tl.load(x + depths, (rows < counts.rows) & (depths < P.depth), 0.0)
             weights = tl.load(w + depths, depths < P.depth, 0.0)
         else:
-            inputs, weights = tl.load(x + depths), tl.load(w + depths)
+            inputs, weights = tl.load(x + depths, rows < counts.rows, 0.0), tl.load(w + depths)
         weights = widen(weights, inputs.dtype)
         if WEIGHTS_FIRST:
             tile = tl.dot(weights, inputs.T, tile, input_precision="ieee", out_dtype=SUMS)
@@ -61,7 +63,7 @@ def matmul(
     counts = Counts(rows, tokens, offset, parts)
     row, column, split = tl.program_id(0) * T.rows, tl.program_id(1) * T.columns, tl.program_id(2)
     STEPS: tl.constexpr = (P.depth + T.depth * T.splits - 1) // (T.depth * T.splits)
-    # Rows and columns past the edge repeat the last one, and are never stored.
+    # Columns past the edge repeat the last one, and are never stored.
     w += tl.minimum(column + tl.arange(0, T.columns)[:, None], P.width - 1) * P.depth
     if DEPENDENT and T.rows <= 64:
         LINE: tl.constexpr = 512 // w.dtype.element_ty.primitive_bitwidth

@@ -19,6 +19,8 @@ from qi_models.robot import Count
 from qi_models.weights import Loader, Shapes, with_biases
 
 PATCH, REDUCTION, LATENTS, FRAMES_PER_LATENT = 2, 16, 48, 4
+SPARE_CHANNELS = (0, 4)
+"""The tensor cores take 16 channels, and not 12."""
 CUBE, POINT = (3, 3, 3), (1, 1, 1)
 PER_LATENT = Field(min_length=LATENTS, max_length=LATENTS)
 
@@ -139,7 +141,8 @@ class Level(NamedTuple):
 class WanEncoder:
     def __init__(self, load: Loader, config: VaeConfig) -> None:
         self.ops, encoder = load.ops, load / "encoder"
-        self.entry = convolution(encoder, "conv_in")
+        kernel, bias = read_kernel(encoder, "conv_in")
+        self.entry = self.ops.pack(F.pad(kernel, SPARE_CHANNELS), bias)
         self.levels = [_level(encoder / "down_blocks" / index, config, index) for index in range(4)]
         self.middle = Middle(encoder / "mid_block")
 
@@ -164,9 +167,9 @@ class WanEncoder:
 
 
 def to_patches(image: Tensor) -> Tensor:
-    """[height, width, 3] to [1, height / 2, width / 2, 12], in the encoder's order of channels."""
+    """[height, width, 3] to [1, height / 2, width / 2, 16]: the encoder's channels, then spare ones."""
     blocks = image.unflatten(1, (-1, PATCH)).unflatten(0, (-1, PATCH))
-    return blocks.permute(0, 2, 4, 3, 1).flatten(2)[None].contiguous()
+    return F.pad(blocks.permute(0, 2, 4, 3, 1).flatten(2)[None], SPARE_CHANNELS)
 
 
 def _level(load: Loader, config: VaeConfig, index: int) -> Level:

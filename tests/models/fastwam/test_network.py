@@ -57,9 +57,9 @@ class Blind(Ops):
         self.products.add((out.shape, weight.matrix.shape, activation))
         return out
 
-    def norm(self, values, scale):
+    def norm(self, values, *arguments):
         self.products.add(values.shape)
-        return super().norm(values, scale)
+        return super().norm(values, *arguments)
 
 
 @pytest.mark.parametrize("variant", ["base", "joint", "idm"])
@@ -83,7 +83,7 @@ def test_nothing_is_read_on_the_host_and_the_brief_stages_meet_every_product(var
 
 def test_at_full_size_the_savings_leave_these_bytes_to_read():
     model = open_model("random:fastwam", Options(preset="libero", steps=1))
-    work = count_work(model, Variant(48), torch.bfloat16)
+    work = count_work(model, Variant(48), Ops(META, torch.bfloat16))
     read = {stage: sum(part.bytes for part in parts) for stage, parts in work.items()}
     # Of 0.3, 10.0 and 2.04 GB. Each is read once, and little stays in memory that is not read.
     assert read == pytest.approx({"vision": 0.11e9, "video": 9.6e9, "action": 2.08e9}, rel=0.02)
