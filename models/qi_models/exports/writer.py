@@ -13,6 +13,8 @@ from typing import Any, BinaryIO
 import numpy as np
 import onnx_ir as ir
 import torch
+from onnx_ir.passes import common
+from onnxscript.optimizer import fold_constants
 from safetensors.numpy import save
 from torch import Tensor
 
@@ -129,11 +131,26 @@ def _trace(traced: _Traced, inputs: dict[str, Tensor]) -> ir.Model:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", FutureWarning)
         program = torch.onnx.export(
-            traced.eval(), (), kwargs={"inputs": inputs}, opset_version=OPSET, verbose=False, **names
+            traced.eval(),
+            (),
+            kwargs={"inputs": inputs},
+            opset_version=OPSET,
+            optimize=False,
+            verbose=False,
+            **names,
         )
     assert program
-    # The stack traces would be most of the file, and hold this machine's paths.
-    ir.passes.common.ClearMetadataAndDocStringPass()(program.model)
+    # The exporter's own optimiser also rewrites patterns, in a time that grows with the square of the nodes.
+    fold_constants(program.model, onnx_shape_inference=True)
+    tidy = ir.passes.Sequential(
+        common.RemoveUnusedNodesPass(),
+        common.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0),
+        common.DeduplicateInitializersPass(),
+        common.CommonSubexpressionEliminationPass(),
+        common.NameFixPass(),
+        common.ClearMetadataAndDocStringPass(),  # Stack traces, with this machine's paths.
+    )
+    tidy(program.model)
     return program.model
 
 
