@@ -42,6 +42,7 @@ def describe_model(name: str, settings: Settings) -> dict[str, Any]:
             for precision, dtype in PRECISIONS.items()
         },
         "steps": model.steps,
+        "continues": model.continues,
         "horizon": signature.horizon,
         "action_dim": signature.action_dim,
         "action_space": signature.robot.actions.space if signature.robot else None,
@@ -59,7 +60,8 @@ def as_text(facts: dict[str, Any]) -> Iterator[str]:
     memory = ", ".join(f"{size / 1e9:.3g} GB in {name}" for name, size in facts["memory_bytes"].items())
     yield f"{facts['family']}, {facts['format']}: {facts['parameters']:,} parameters in memory"
     yield f"It needs {memory}."
-    yield "A chunk is {horizon} actions of {action_dim} values, after {steps} steps.".format_map(facts)
+    work = "after {steps} steps" if facts["continues"] else "in at most {steps} tokens"
+    yield f"A chunk is {{horizon}} actions of {{action_dim}} values, {work}.".format_map(facts)
     yield "\nInputs. Frames are RGB, and of any size."
     rows = [[key, v["dtype"], v["shape"], "optional" * v["optional"]] for key, v in facts["inputs"].items()]
     default = facts["default_prompt"]

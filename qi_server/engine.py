@@ -8,11 +8,12 @@ from typing import NamedTuple
 import torch
 
 from qi_kernels.graphs import capture
-from qi_models.interface import Call, Floats, Network, Variant
+from qi_models.interface import Call, Floats, Network, Stage, TokenNetwork, Variant
 from qi_models.sampler import WARM
 from qi_server.backend import Backend
 from qi_server.progress import Report
 from qi_server.staging import Block, Slot
+from qi_server.tokens import TokenLoop
 
 AHEAD_BYTES = 8 * 10**6
 """For each camera: 1920x1080 fits. Larger frames are uploaded when their call starts."""
@@ -36,7 +37,11 @@ class Engine:
         self.slots = [Slot(block, memory, ahead_bytes) for _ in range(slots)]
         self._is_launched = False
         self.inputs, self.frames = block.views(memory), memory[block.frames_start :]
-        self._output = torch.empty(network.buffers["noise"][0], pin_memory=bool(backend.gpu))
+        writer = network if isinstance(network, TokenNetwork) else None
+        shape = writer.output.shape if writer else network.buffers["noise"][0]
+        self._output = torch.empty(shape, pin_memory=bool(backend.gpu))
+        self._tokens = TokenLoop(writer, self._output) if writer else None
+        self._token_graphs: dict[Variant | Warm, torch.cuda.CUDAGraph] = {}
         self._host_output = self._output.numpy()
 
     def upload(self, call: Call) -> None:
@@ -62,20 +67,37 @@ class Engine:
         """The network's output for what was last uploaded."""
         if not self.graphs:
             self.run_eagerly(variant)
+            if self._tokens:
+                self._tokens.run_eagerly(partial(self._add_token, variant))
         elif not self._is_launched:
             self.launch(variant)
         self._is_launched = False
-        if self.backend.gpu:
+        if self._tokens and self.graphs:
+            self._tokens.replay(self._token_graphs[variant])
+        elif self.backend.gpu:
             self.backend.stream.synchronize()
         return self._host_output[0].copy()
 
     def run_eagerly(self, variant: Variant | Warm) -> None:
-        inputs, value = self.inputs, self.frames
+        """What runs once for each observation."""
+        value, stages = self.frames, self._stages(variant)
+        for stage in stages[:-1] if self._tokens else stages:
+            value = stage(value)
+        if self._tokens:
+            self._tokens.report()
+        else:
+            self._output.copy_(value, non_blocking=True)
+
+    def _add_token(self, variant: Variant | Warm) -> None:
+        assert self._tokens
+        self._stages(variant)[-1](self.frames)
+        self._tokens.report()
+
+    def _stages(self, variant: Variant | Warm) -> list[Stage]:
+        inputs = self.inputs
         if isinstance(variant, Warm):
             inputs, variant = inputs | {WARM: inputs["noise"]}, variant.variant
-        for stage in self.network.stages(inputs, variant).values():
-            value = stage(value)
-        self._output.copy_(value, non_blocking=True)
+        return list(self.network.stages(inputs, variant).values())
 
     def tune(self, samples: Sequence[Call], cache_dir: Path, seconds: float, report: Report) -> None:
         from qi_kernels.tuned import TunedOps
@@ -107,10 +129,12 @@ class Engine:
             report("Capturing graphs", index, len(samples))
             self.upload(call)
             graph = self.graphs[call.variant] = capture(partial(self.run_eagerly, call.variant), graph)
+            if self._tokens:
+                self._token_graphs[call.variant] = capture(partial(self._add_token, call.variant), graph)
             self.run(call.variant)
             if warm:
                 self.graphs[Warm(call.variant)] = capture(
                     partial(self.run_eagerly, Warm(call.variant)), graph
                 )
                 self.run(Warm(call.variant))
-        self.is_polled = True
+        self.is_polled = not self._tokens

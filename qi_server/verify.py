@@ -17,7 +17,9 @@ if TYPE_CHECKING:
 
 
 def encode(policy: "Policy", observations: Sequence[Mapping[str, Any]]) -> list[Call]:
-    return [policy.model.processor.encode(policy.reader.read(observation)) for observation in observations]
+    """Calls whose outputs can be compared between precisions."""
+    processor = policy.model.comparable.processor
+    return [processor.encode(policy.reader.read(observation)) for observation in observations]
 
 
 def run_calls(engine: Engine, calls: Sequence[Call]) -> Floats:

@@ -5,7 +5,7 @@ It needs no network. Nothing of Qi is imported.
 """
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -94,10 +94,10 @@ def configs(family: str) -> list[Any]:
     ]
 
 
-def save_statistics(folder: Path, config: Any) -> None:
-    for asset, dims in ASSETS.items():
+def save_statistics(folder: Path, config: Any, assets: Iterable[str] = ASSETS) -> None:
+    for asset in assets:
         statistics = {}
-        for key, dim in zip(("state", "actions"), dims, strict=True):
+        for key, dim in zip(("state", "actions"), ASSETS[asset], strict=True):
             drawn = draw_statistics(f"{asset}/{key}", dim)
             # Files from before September 2025 are padded to the model's width.
             padding = (0, config.model.action_dim - dim if asset == "droid" else 0)

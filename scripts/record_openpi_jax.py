@@ -8,7 +8,6 @@ nothing of Qi is imported. These weights are kept whole, so they take few values
 
 import json
 import runpy
-import shutil
 import sys
 import zlib
 from dataclasses import replace
@@ -25,7 +24,7 @@ from flax import nnx, traverse_util
 from openpi.models import gemma, model, siglip
 from openpi.training import config as training
 from openpi.training import sharding
-from record_openpi import record, save_statistics, tiny_openpi
+from record_openpi import ASSETS, record, save_statistics, tiny_openpi
 from recordings import GEMMA_SIZES, VOCABULARY, record_reference, seeded, write_recording
 
 DEVICES = 2
@@ -63,12 +62,7 @@ def save_checkpoint(folder: Path, config: Any, as_trained: bool) -> None:
         params = jax.device_put(params, sharding.fsdp_sharding(params, mesh, min_size_mbytes=0))
     with ocp.PyTreeCheckpointer() as checkpointer:
         checkpointer.save(folder.resolve() / "params", {"params": params})
-    save_statistics(folder, config)
-    for asset in (folder / "assets").iterdir():
-        if not any(
-            robot in config.name for robot in (asset.name, *(inner.name for inner in asset.iterdir()))
-        ):
-            shutil.rmtree(asset)
+    save_statistics(folder, config, [asset for asset in ASSETS if asset.rpartition("/")[2] in config.name])
 
 
 def converted_checksums(folder: Path, config: Any, openpi: Path) -> dict[str, int]:

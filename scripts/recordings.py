@@ -6,6 +6,7 @@ Weights, frames and noise are drawn from their names, so only their shapes need 
 
 import json
 import math
+import re
 import runpy
 import shutil
 import zlib
@@ -20,11 +21,19 @@ from safetensors.numpy import load_file, save_file
 
 COMMITTED = Path(__file__).parents[1] / "tests/models/recordings"
 TOKENIZER = COMMITTED / "tokenizer"
+FAST_PARTS = COMMITTED / "fast"
+"""The text's and the actions' tokenizers for pi0-FAST."""
 WEIGHTS = "model.safetensors"
+FITTED, FORCED = "fitted.safetensors", "forced.safetensors"
+"""The weights that are not drawn; and for each case, the tokens fed to a model, and its logits."""
 TOLERANCE = 1e-4
 """On any action, in the robot's units, in fp32."""
 
-VOCABULARY = 400
+SCALES = re.compile(
+    r"(vision_tower|vlm_with_expert|backbone|action_head)\..*(norm\d?|vlln)\.weight$|vlln\.weight$"
+)
+"""The norms whose weights lie around one."""
+VOCABULARY, FAST_VOCABULARY = 400, 656
 GEMMA_SIZES = {
     name: {
         "width": width,
@@ -96,13 +105,21 @@ def draw_statistics(seed: str, dim: int) -> dict[str, NDArray[np.float64]]:
     return {"mean": mean, "std": std} | {name: mean + std * away for name, away in distances.items()}
 
 
+def draw_chunk(seed: str, rows: int, dim: int) -> NDArray[np.float64]:
+    """Smooth, and within about [-1, 1]."""
+    random = seeded(seed)
+    return random.uniform(-0.7, 0.7, dim) + random.normal(0, 0.3 / rows**0.5, (rows, dim)).cumsum(0)
+
+
 def draw_weight(name: str, shape: Sequence[int]) -> NDArray[np.float32]:
     """None is left at zero or one, where it could hide. Activations keep their size."""
     if ".buffer_" in name:  # LeRobot 0.3's statistics.
         feature, _, statistic = name.partition(".buffer_")[2].partition(".")
         return draw_statistics(feature.replace("_", "."), shape[0])[statistic].astype(np.float32)
-    around_one = "vision_tower" in name and "norm" in name and name.endswith("weight")
+    around_one = bool(SCALES.search(name))
     spread = math.prod(shape[1:]) ** -0.5 if len(shape) > 1 else 0.2
+    if name.endswith((".W", ".b")):  # GR00T's, for each embodiment.
+        spread = shape[1] ** -0.5
     return seeded(name).normal(around_one, spread, shape).astype(np.float32)
 
 
@@ -111,12 +128,12 @@ def redraw(model: torch.nn.Module) -> None:
         tensor.copy_(torch.from_numpy(draw_weight(name, tensor.shape)))
 
 
-def shrink(model_class: Any) -> Any:
+def shrink(model_class: Any, vocabulary: int = VOCABULARY) -> Any:
     """Wraps PaliGemma's or Gemma's class, whose sizes both stacks fix in code."""
 
     def build(config: Any) -> Any:
         text = getattr(config, "text_config", config)
-        text.vocab_size = VOCABULARY
+        text.vocab_size = vocabulary
         if vision := getattr(config, "vision_config", None):
             vision.num_hidden_layers, vision.hidden_size, vision.intermediate_size = 2, 128, 144
             vision.projection_dim = text.hidden_size
@@ -129,9 +146,10 @@ def write_recording(folder: Path, source: str, cases: Sequence[Case]) -> None:
     """Beside `folder / "checkpoint"`, which the training stack has saved."""
     if (folder / "checkpoint" / WEIGHTS).exists():
         weights = load_file(folder / "checkpoint" / WEIGHTS)
-        for name, weight in weights.items():
-            np.testing.assert_array_equal(weight, draw_weight(name, weight.shape), name)
-        _write_lines(folder / "tensors.jsonl", [(name, weights[name].shape) for name in sorted(weights)])
+        shapes = {name: weights[name].shape for name in sorted(weights)}
+        for name, weight in _draw_weights(folder, shapes).items():
+            np.testing.assert_array_equal(weights[name], weight, name)
+        _write_lines(folder / "tensors.jsonl", list(shapes.items()))
     (folder / "source.txt").write_text(f"{source}\n")
     _write_lines(folder / "cases.jsonl", [case[:-1] for case in cases])
     save_file(
@@ -139,12 +157,22 @@ def write_recording(folder: Path, source: str, cases: Sequence[Case]) -> None:
     )
 
 
+def reference_script() -> dict[str, Any]:
+    """The one that `qi verify --script` gives to users."""
+    return runpy.run_path(str(Path(__file__).parents[1] / "qi_server/checks/record_reference.py"))
+
+
 def record_reference(stack: str, folder: Path, *options: str) -> None:
-    """Runs the script that `qi verify --script` gives to users."""
-    script = runpy.run_path(str(Path(__file__).parents[1] / "qi_server/checks/record_reference.py"))
-    script["main"](
-        [stack, str(folder / "checkpoint"), str(folder / "reference.mcap"), "--calls", "3", *options]
-    )
+    paths = (str(folder / name) for name in ("checkpoint", "reference.mcap"))
+    reference_script()["main"]([stack, *paths, "--calls", "3", *options])
+
+
+def run_case(stack: Any, name: str, outline: dict[str, Any], **settings: Any) -> Case:
+    """`stack` is one of the reference script's."""
+    outline = outline | {"noise": array("normal", *stack.noise_shape)}
+    observation = draw_observation(outline, name)
+    reply = stack.act(observation, observation["noise"])
+    return Case(name, settings, outline, reply["inputs"]["tokens"].tolist(), reply["actions"])
 
 
 def read_cases(folder: Path) -> list[Case]:
@@ -155,11 +183,18 @@ def read_cases(folder: Path) -> list[Case]:
 def restore_checkpoint(folder: Path, target: Path) -> Path:
     """The whole checkpoint, with its weights drawn again and its tokenizer."""
     shutil.copytree(folder / "checkpoint", target, dirs_exist_ok=True)
-    shutil.copytree(TOKENIZER, target / "tokenizer")
+    if "pi0_fast" in folder.name:
+        shutil.copytree(FAST_PARTS, target, dirs_exist_ok=True)
+    if not (target / "tokenizer").exists():
+        shutil.copytree(TOKENIZER, target / "tokenizer")
     if (folder / "tensors.jsonl").exists():
-        shapes: Mapping[str, list[int]] = dict(_read_lines(folder / "tensors.jsonl"))
-        save_file({name: draw_weight(name, shape) for name, shape in shapes.items()}, target / WEIGHTS)
+        save_file(_draw_weights(folder, dict(_read_lines(folder / "tensors.jsonl"))), target / WEIGHTS)
     return target
+
+
+def _draw_weights(folder: Path, shapes: Mapping[str, Sequence[int]]) -> dict[str, NDArray[np.float32]]:
+    fitted = load_file(folder / FITTED) if (folder / FITTED).exists() else {}
+    return {name: draw_weight(name, shape) for name, shape in shapes.items()} | fitted
 
 
 def _write_lines(path: Path, rows: Sequence[Any]) -> None:

@@ -195,7 +195,7 @@ class WorldNetwork(Network, Protocol):
 
 @runtime_checkable
 class TokenNetwork(Network, Protocol):
-    """Its last stage adds a token to `output`, and runs until `finished`. Later runs change neither."""
+    """Its last stage takes no input, and adds a token to `output`. Once `finished`, it changes neither."""
 
     output: Tensor
     finished: Tensor

@@ -1,5 +1,6 @@
 """Finds the family that a model's name or files belong to."""
 
+from contextlib import suppress
 from importlib import import_module
 from importlib.metadata import entry_points
 from pathlib import Path
@@ -27,6 +28,12 @@ FAMILIES = {
             "pi0: as pi0.5, with the state as a token of the action network",
             "qi_models.pi",
             {"libero": Shape("libero", 10)},
+        ),
+        Family(
+            "pi0_fast",
+            "pi0-FAST: PaliGemma, writing its actions as tokens; LeRobot or openpi checkpoints",
+            "qi_models.pi0_fast",
+            {"libero": Shape("libero", 48)},
         ),
         Family(
             "fastwam",
@@ -78,7 +85,7 @@ def random_family(name: str) -> Family | None:
 
 def open_model(name: str, options: Options) -> Model:
     if name == "demo":
-        name = f"{RANDOM}pi05{TINY}"
+        name = str(Path(__file__).with_name("demo"))
     if family := random_family(name):
         return import_module(family.module).open_random(family.name, name.endswith(TINY), options)
     if (file := Path(name).expanduser()).suffix == ".pt" and not file.is_dir():
@@ -93,7 +100,10 @@ def _type(folder: Path) -> str:
     config = read_json(folder / "config.json", dict) if (folder / "config.json").exists() else {}
     if stated := config.get("type") or config.get("model_type"):
         return str(stated)
-    # openpi is the one stack that records no type.
+    # openpi is the one stack that records no type. Its pi0-FAST has no action network.
+    with suppress(OSError):
+        if b"PaliGemma" in (index := (folder / "params/_METADATA").read_bytes()) and b"action_" not in index:
+            return "pi0_fast"
     return "pi05"
 
 

@@ -18,8 +18,8 @@ from qi_models.sources import fetch_hub_file, find_side_file
 log = logging.getLogger(__name__)
 
 NO_TOKEN = -1
-SPARE_SHARE = 0.005
-"""An embedding is padded with up to this share of rows that no token has."""
+SPARE_TOKENS, SPARE_SHARE = 64, 0.005
+"""An embedding and its tokenizer differ in size by up to the larger of these."""
 
 
 class Tokenizer(NamedTuple):
@@ -32,7 +32,7 @@ class Tokenizer(NamedTuple):
 
 
 def check_size(tokenizer: Tokenizer, vocabulary: int) -> None:
-    if abs(tokenizer.size - vocabulary) > SPARE_SHARE * vocabulary:
+    if abs(tokenizer.size - vocabulary) > max(SPARE_TOKENS, SPARE_SHARE * vocabulary):
         log.warning(
             "the tokenizer has %d tokens and the model %d: unless it is training's, actions are wrong",
             tokenizer.size,

@@ -163,6 +163,21 @@ class RandomTensors:
         return pick(tensor.normal_(float(self.around_one(name)), spread, generator=generator), rows).to(dtype)
 
 
+class Table:
+    """From token ids to their embeddings. Unless resident, only their rows are read."""
+
+    def __init__(self, read: Callable[[Rows], Tensor], resident: bool) -> None:
+        self._read, self._kept = read, read(None) if resident else None
+
+    def __call__(self, ids: Tensor) -> Tensor:
+        if self._kept is None:
+            return self._read(ids.flatten().tolist()).unflatten(0, ids.shape)
+        return torch.embedding(self._kept, ids)
+
+    def whole(self) -> Tensor:
+        return self._read(None) if self._kept is None else self._kept
+
+
 @dataclass(frozen=True)
 class Loader:
     """Reads the tensors under one prefix for one set of operations."""
@@ -182,17 +197,8 @@ class Loader:
     def matrix(self, name: str) -> Tensor:
         return self._read(f"{name}.weight", self.ops.dtype)
 
-    def table(self, name: str) -> Callable[[Tensor], Tensor]:
-        """From token ids to their embeddings. Unless resident, only their rows are read."""
-        if self.resident:
-            return partial(torch.embedding, self.matrix(name))
-
-        def look_up(ids: Tensor) -> Tensor:
-            return self._read(f"{name}.weight", self.ops.dtype, ids.flatten().tolist()).unflatten(
-                0, ids.shape
-            )
-
-        return look_up
+    def table(self, name: str) -> "Table":
+        return Table(partial(self._read, f"{name}.weight", self.ops.dtype), self.resident)
 
     def floats(self, name: str) -> Tensor:
         return self._read(name, torch.float32)

@@ -95,7 +95,7 @@ class StartupCheck:
     memory, and kept for later starts."""
 
     def __init__(self, model: Model, backend: Backend, reader: ObservationReader, cache_dir: Path) -> None:
-        observation = reader.read(make_scene(reader, seed=0, prompt=WARM_UP_PROMPT))
+        model, observation = model.comparable, reader.read(make_scene(reader, seed=0, prompt=WARM_UP_PROMPT))
         call = model.processor.encode(observation)
         self._model, self._case = model, (observation, call)
         self._backend, self._path = backend, cache_dir / "checks" / f"{_fingerprint(model, call)}.npy"

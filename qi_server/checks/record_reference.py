@@ -21,6 +21,7 @@ from importlib import import_module
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any, NamedTuple
+from unittest.mock import patch
 
 import msgpack
 import numpy as np
@@ -41,6 +42,8 @@ class Stack(NamedTuple):
     act: Callable[[Observation, Any], dict[str, Any]]
     """From an observation and noise to the actions, and the inputs that the network got."""
     make_up: Callable[[np.random.Generator], Observation]
+    module: Any = None
+    """The torch model, if there is one."""
 
 
 def picture(random: np.random.Generator) -> Any:
@@ -48,7 +51,7 @@ def picture(random: np.random.Generator) -> Any:
 
 
 def open_lerobot(checkpoint: str, device: str) -> Stack:
-    torch, factory = import_module("torch"), import_module("lerobot.policies.factory")
+    factory = import_module("lerobot.policies.factory")
     if not hasattr(factory, "make_pre_post_processors"):
         sys.exit("This script needs LeRobot 0.4 or later")
     config = import_module("lerobot.configs.policies").PreTrainedConfig.from_pretrained(checkpoint)
@@ -63,6 +66,16 @@ def open_lerobot(checkpoint: str, device: str) -> Stack:
     before, after = factory.make_pre_post_processors(
         config, pretrained_path=checkpoint, preprocessor_overrides={"device_processor": {"device": device}}
     )
+    return lerobot_stack(policy, before, after)
+
+
+def lerobot_stack(policy: Any, before: Any, after: Any) -> Stack:
+    torch, config = import_module("torch"), policy.config
+    noise_shape = (config.chunk_size, config.max_action_dim)
+    if config.type == "groot":
+        noise_shape = (policy._groot_model.config.action_horizon, policy._groot_model.config.max_action_dim)
+    elif config.type == "pi0_fast":
+        noise_shape = (config.chunk_size, config.action_feature.shape[0])
     renames: dict[str, str] = next(
         (step.rename_map for step in before.steps if hasattr(step, "rename_map")), {}
     )
@@ -78,14 +91,22 @@ def open_lerobot(checkpoint: str, device: str) -> Stack:
                     tensor = tensor if len(tensor) == 3 else tensor.permute(2, 0, 1)
                     tensor = tensor / 255 if tensor.dtype == torch.uint8 else tensor
                 batch[key] = tensor.float()[None]
-        batch = before(batch)
-        tokens = batch["observation.language.tokens"][batch["observation.language.attention_mask"]]
-        inputs = {"tokens": tokens.cpu().numpy(), "state": batch[STATE][0].cpu().numpy()}
-        chunk = policy.predict_action_chunk(batch, noise=torch.tensor(noise, device=device)[None])
+        batch, noise = before(batch), torch.tensor(noise, device=config.device)[None]
+        if config.type == "groot":  # It takes no noise, and has its images among its tokens.
+            tokens, state = batch["input_ids"], batch["state"][0]
+            tokens = tokens[tokens != policy._groot_model.backbone.model.config.image_token_id]
+            with patch.object(torch, "randn", lambda size, dtype, device: noise.to(dtype)):
+                chunk = policy.predict_action_chunk(batch)
+        else:
+            tokens = batch["observation.language.tokens"][batch["observation.language.attention_mask"]]
+            state, chunk = batch[STATE], policy.predict_action_chunk(batch, noise=noise)
+        if config.type == "pi0_fast":  # Its model adds a second <bos>.
+            tokens = torch.cat([tokens, tokens[:1]])
+        inputs = {"tokens": tokens.cpu().numpy(), "state": state[0].cpu().numpy()}
         return {"actions": after(chunk)[0].float().cpu().numpy(), "inputs": inputs}
 
     def make_up(random: np.random.Generator) -> Observation:
-        mean, std = (np.asarray(statistics[name]) for name in ("mean", "std"))
+        mean, std = (np.asarray(statistics[name], np.float32) for name in ("mean", "std"))
         inputs = {
             key: picture(random)
             for key in config.image_features
@@ -94,10 +115,9 @@ def open_lerobot(checkpoint: str, device: str) -> Stack:
         inputs[STATE] = random.uniform(mean - std, mean + std).astype(np.float32)
         return {robots_key.get(key, key): value for key, value in inputs.items()}
 
-    precision = "fp32" if config.dtype == "float32" else "bf16"
-    return Stack(
-        f"LeRobot {version('lerobot')}", precision, (config.chunk_size, config.max_action_dim), act, make_up
-    )
+    is_exact = {tensor.dtype for tensor in policy.parameters()} == {torch.float32}
+    precision = "fp32" if is_exact and not getattr(config, "use_bf16", False) else "bf16"
+    return Stack(f"LeRobot {version('lerobot')}", precision, noise_shape, act, make_up, policy)
 
 
 def require_loaded(policy: Any, checkpoint: str) -> None:
@@ -105,9 +125,9 @@ def require_loaded(policy: Any, checkpoint: str) -> None:
     path = Path(checkpoint, "model.safetensors")
     file = path if path.exists() else import_module("huggingface_hub").hf_hub_download(checkpoint, path.name)
     with import_module("safetensors").safe_open(file, "pt") as stored:
-        keys = stored.keys()
-        saved = stored.get_tensor(next(key for key in keys if key.endswith("action_out_proj.weight")))
-    loaded = policy.model.action_out_proj.weight.detach().cpu()
+        ours, keys = policy.state_dict(), stored.keys()
+        key, name = max((k, n) for k in keys for n in (k, f"model.{k}") if n in ours and ours[n].ndim == 2)
+        saved, loaded = stored.get_tensor(key), ours[name].cpu()
     if not saved.to(loaded.dtype).equal(loaded):
         sys.exit(f"LeRobot did not load the weights of {checkpoint}; see its messages above")
 
@@ -130,7 +150,8 @@ def open_openpi(checkpoint: str, name: str) -> Stack:
     def act(observation: Observation, noise: Any) -> dict[str, Any]:
         seen = policy._input_transform(copy.deepcopy(observation))
         inputs = {"tokens": seen["tokenized_prompt"][seen["tokenized_prompt_mask"]], "state": seen["state"]}
-        return {"actions": policy.infer(observation, noise=noise)["actions"], "inputs": inputs}
+        reply = policy.infer(observation, noise=None if "fast" in config.model.model_type.value else noise)
+        return {"actions": reply["actions"], "inputs": inputs}
 
     return Stack("openpi", "bf16", (config.model.action_horizon, config.model.action_dim), act, make_up)
 

@@ -50,7 +50,7 @@ def _run_checks(policy: Policy, plan: Plan) -> list[Comparison]:
         ]
     else:
         messages = [make_scene(policy.reader, seed, plan.prompt) for seed in range(SCENES)]
-    model, results = policy.model, []
+    model, results = policy.model.comparable, []
     try:
         observations = [policy.reader.read(message) for message in messages]
         cases = [(observation, model.processor.encode(observation)) for observation in observations]

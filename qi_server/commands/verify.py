@@ -8,11 +8,13 @@ import typer
 from typer import Option
 
 from qi_server.options import (
+    ActionTokenizer,
     AsJson,
     BaseModel,
     Config,
     Device,
     DitCache,
+    Embodiment,
     Kernels,
     LeRobotVersion,
     Model,
@@ -69,6 +71,8 @@ def verify(
     ] = None,
     lerobot_version: LeRobotVersion = None,
     statistics: Statistics = None,
+    embodiment: Embodiment = None,
+    action_tokenizer: ActionTokenizer = None,
     base_model: BaseModel = None,
     variant: Variant = None,
     shift: Shift = None,

@@ -14,7 +14,7 @@ from qi_server.verify import encode, plain_engine, relative_error
 from tests.server.live import load, observe, raw_stream, scrape, serve, stock_client
 from tests.server.test_chunking import TAIL, trained_for_clamping
 
-FAMILIES = ["pi05", "pi0", "fastwam"]
+FAMILIES = ["pi05", "pi0", "fastwam", "smolvla", "groot"]
 
 
 def warm(family="pi05", preset=None):

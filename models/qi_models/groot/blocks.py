@@ -4,6 +4,7 @@ from collections.abc import Callable, Collection
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from qi_kernels.ops import NORM_EPSILON, Ops, Stream, Weight
@@ -26,6 +27,10 @@ class Norm(NamedTuple):
     def read(cls, load: Loader, name: str, epsilon: float = NORM_EPSILON) -> "Norm":
         scale, shift = load.affine(name)
         return cls(scale[None], shift[None], epsilon)
+
+    def apply(self, values: Tensor) -> Tensor:
+        """In full, for what is not a projection of the same rows."""
+        return F.layer_norm(values.float(), values.shape[-1:], self.scale[0], self.shift[0], self.epsilon)
 
     def start(self, ops: Ops, values: Tensor) -> Stream:
         """A stream of `values` under this norm."""

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
@@ -12,14 +11,14 @@ from qi_models.groot.config import Architecture, Backbone, Images, QwenImages
 from qi_models.groot.embodiment import Embodiment, columns
 from qi_models.groot.images import Resizer
 from qi_models.groot.processor import GrootProcessor, Template
-from qi_models.groot.tensors import OneEmbodiment, Sizes, canonical_name, check_sizes
+from qi_models.groot.tensors import OneEmbodiment, Sizes, canonical_names, check_sizes
 from qi_models.interface import Camera, Options, Signature
 from qi_models.robot import read_robot
 from qi_models.ruler import Ruler
 from qi_models.sampler import Euler
 from qi_models.sources import find_side_file
 from qi_models.tokenizer import check_size, locate_tokenizer, read_tokenizer
-from qi_models.weights import WEIGHTS, TensorFile, Tensors, renamed
+from qi_models.weights import WEIGHTS, TensorFile, Tensors
 
 T = TypeVar("T", bound=Stored)
 
@@ -54,7 +53,7 @@ def with_libero_gripper(embodiment: Embodiment) -> Embodiment:
 
 def assemble(folder: Path, found: Description, options: Options) -> tuple[Tensors, Sizes, GrootProcessor]:
     architecture, embodiment = found.architecture, found.embodiment
-    file = TensorFile(folder / WEIGHTS, partial(renamed, canonical_name))
+    file = TensorFile(folder / WEIGHTS, canonical_names)
     file.require_floats()
     tensors = OneEmbodiment(file, embodiment.index)
     backbone = read_side_config(folder, architecture.model_name, "config.json", Backbone)

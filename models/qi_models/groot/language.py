@@ -58,10 +58,8 @@ class Language:
             return ops.attend(q, k, v, Span(length, count))
 
         # GR00T reads the last layer before Qwen3's own final norm.
-        values, (scale, shift, epsilon) = stream.values.index_select(1, chat.places[:total]), self.final_norm
-        stream = self.mixer.norms[0].start(
-            ops, F.layer_norm(values.float(), (sizes.width,), scale[0], shift[0], epsilon)
-        )
+        values = self.final_norm.apply(stream.values.index_select(1, chat.places[:total]))
+        stream = self.mixer.norms[0].start(ops, values)
         for index in range(self.sizes.mixer.depth)[:depth]:
             stream = self.mixer.run(index, stream, attend)
         return stream.values.to(ops.dtype)

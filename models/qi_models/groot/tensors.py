@@ -11,7 +11,7 @@ from qi_models.errors import LoadError
 from qi_models.groot.config import Architecture, Backbone
 from qi_models.layers.decoder import DecoderSizes, Style
 from qi_models.ruler import Ruler
-from qi_models.weights import Rows, Shapes, TensorFile, count_parameters, expect, under, with_biases
+from qi_models.weights import Rows, Shapes, TensorFile, count_parameters, expect, renamed, under, with_biases
 
 VISION, LANGUAGE = "backbone.model.model.visual", "backbone.model.model.language_model"
 EMBEDDING = f"{LANGUAGE}.embed_tokens"
@@ -130,9 +130,12 @@ class Sizes:
         }
 
 
-def canonical_name(key: str) -> str | None:
-    """None for the language head, which never runs."""
-    return None if ".lm_head." in key else key.removeprefix("_groot_model.")
+def canonical_names(keys: list[str]) -> dict[str, str]:
+    """The language head never runs, but LeRobot saves the embedding under its name."""
+    stored = renamed(lambda key: key.removeprefix("_groot_model."), keys)
+    if head := stored.pop("backbone.model.lm_head.weight", None):
+        stored.setdefault(f"{EMBEDDING}.weight", head)
+    return stored
 
 
 class OneEmbodiment:

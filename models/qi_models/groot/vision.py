@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from qi_kernels.frames import Canvas
-from qi_kernels.ops import NORM_EPSILON, Stream, Weight
+from qi_kernels.ops import Stream, Weight
 from qi_models.groot.blocks import Blocks, Norm
 from qi_models.groot.images import Grid, canvas_for
 from qi_models.groot.tensors import MERGE, QWEN, Sizes
@@ -26,7 +26,6 @@ class Layout(NamedTuple):
 
 
 class Merger(NamedTuple):
-    norm: Norm
     up: Weight
     down: Weight
 
@@ -44,11 +43,10 @@ class Vision:
         self.embedding = self.ops.pack(F.pad(kernel.sum(2).flatten(1), (0, spare)), bias)
         names = [*(f"blocks.{index}.norm{n}" for index in range(depth) for n in (1, 2)), "merger.norm"]
         self.blocks = Blocks(load, QWEN, [Norm.read(load, name) for name in names], paired=self.head_dim)
-        self.merger = _load_merger(load / "merger", MERGE**2)
-        self.taps = {
-            layer: _load_merger(load / "deepstack_merger_list" / index, 1)
-            for index, layer in enumerate(sizes.taps)
-        }
+        self.merger, self.taps = _load_merger(load / "merger"), {}
+        for index, layer in enumerate(sizes.taps):
+            norm = Norm.read(tap := load / "deepstack_merger_list" / index, "norm")
+            self.taps[layer] = norm, _load_merger(tap, norm.shift[0])
 
     def __call__(self, frames: Tensor, grid: Grid, depth: int | None = None) -> Tensor:
         """[1 + taps, tokens, width]: the tokens, then what is added to them after each language layer."""
@@ -66,10 +64,10 @@ class Vision:
         )
         for index in range(self.sizes.vision.depth)[:depth]:
             stream = self.blocks.run(index, stream, attend)
-            if merger := self.taps.get(index):
-                tapped.append(self._merge(merger, merger.norm.start(ops, _as_tokens(stream.values))))
-        normed = F.layer_norm(stream.values.float(), stream.values.shape[-1:], eps=NORM_EPSILON)
-        tokens = (_as_tokens(normed) * self.merger.norm.scale).to(ops.dtype)
+            if index in self.taps:
+                norm, merger = self.taps[index]
+                tapped.append(self._merge(merger, norm.start(ops, _as_tokens(stream.values))))
+        tokens = _as_tokens(self.blocks.norms[-1].apply(stream.values).to(ops.dtype))
         return torch.cat([self._merge(self.merger, tokens), *tapped])
 
     def _merge(self, merger: Merger, tokens: Tensor | Stream) -> Tensor:
@@ -89,11 +87,8 @@ class Vision:
         )
 
 
-def _load_merger(load: Loader, norms: int) -> Merger:
-    """A token is under this many `norms`, side by side."""
-    scale, shift = (part.repeat(norms) for part in load.affine("norm"))
-    up = load.after_norm(shift, *load.affine("linear_fc1"))
-    return Merger(Norm(scale[None], shift[None], NORM_EPSILON), up, load.pack(*load.affine("linear_fc2")))
+def _load_merger(load: Loader, shift: Tensor | None = None) -> Merger:
+    return Merger(load.after_norm(shift, *load.affine("linear_fc1")), load.pack(*load.affine("linear_fc2")))
 
 
 def _as_tokens(patches: Tensor) -> Tensor:

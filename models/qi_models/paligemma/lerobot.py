@@ -41,7 +41,7 @@ def read_processor(
     options: Options,
     prompt_format: PromptFormat,
     *own_steps: str,
-) -> tuple[FlowProcessor, lerobot.Pipeline]:
+) -> FlowProcessor:
     """The first of `own_steps` writes the prompt."""
     path = folder / "config.json"
     check_resolution(path, config.image_resolution, backbone)
@@ -60,7 +60,7 @@ def read_processor(
             prompt_format = prompt.with_padded_state(prompt_format, config.max_state_dim)
     tokenizing, pad = before.config(TOKENIZE, Tokenizing), -3.0 if options.lerobot_version == "0.4" else -1.0
     name = tokenizing.tokenizer_name or prompt.PALIGEMMA
-    processor = FlowProcessor(
+    return FlowProcessor(
         capacity,
         signature,
         Canvas(backbone.image_side, backbone.vision.patch, pad, quantized=False),
@@ -71,7 +71,6 @@ def read_processor(
         actions,
         relative,
     )
-    return processor, before
 
 
 def check_resolution(path: Path, resolution: tuple[int, int], backbone: Backbone) -> None:

@@ -32,7 +32,7 @@ def read_processor(folder: Path, sizes: Sizes, options: Options) -> FlowProcesso
     if config.rtc_training_max_delay >= (config.chunk_size if config.type == "pi05" else 1):
         raise LoadError(f"{path}: rtc_training_max_delay is for pi05 alone, and must be below chunk_size")
     prompt_format = prompt.with_state if sizes.family == "pi05" else prompt.lerobot_task
-    processor, _ = lerobot.read_processor(
+    processor = lerobot.read_processor(
         folder,
         config,
         sizes.backbone,

@@ -105,7 +105,8 @@ class SmolVlaNetwork:
             context = Context(cache, self.angles, Span(length, 1), Span(length, 1), causal=True)
             blocks = partial(self.expert, context=context, depth=BRIEF_EXPERT_DEPTH if brief else None)
             first, last = (self.expert.norms[index].scale[0] for index in (0, -1))
-            step_cache, epsilon = StepCache(ops, self.sampler), self.sizes.expert.style.epsilon
+            epsilon = self.sizes.expert.style.epsilon
+            step_cache = StepCache(ops, self.sampler, epsilon)
 
             def velocity(actions: Tensor, step: int, moment: Moment) -> Tensor:
                 hidden = ops.linear(actions, self.mix_in.at(moment), "silu")

@@ -1,36 +1,25 @@
-"""Raw observation to actions in the robot's units, against what LeRobot and upstream themselves gave."""
+"""Against what LeRobot and upstream themselves gave, beyond what test_conformance.py compares."""
 
 import numpy as np
 import pytest
 
 from scripts.fastwam_recordings import COMMITTED, VIDEO, thin_out
-from scripts.recordings import TOLERANCE, draw_observation, read_cases
-
-UPSTREAM = [
-    pytest.param(name, case, id=f"{name}-{case.name}")
-    for name in ("upstream-libero", "upstream-robotwin")
-    for case in read_cases(COMMITTED / name)
-]
+from scripts.recordings import TOLERANCE, draw_observation
 
 
 def assert_equal(policy, case):
     observation = draw_observation(case.outline, case.name)
-    assert list(policy.model.processor.token_ids(policy.reader.read(observation).prompt)) == case.tokens
     actions = policy.infer(observation)["actions"]
     np.testing.assert_allclose(actions, case.actions, rtol=0, atol=TOLERANCE, err_msg=case.name)
 
 
-@pytest.mark.parametrize("name", ["lerobot", "lerobot-custom"])
-def test_actions_equal_lerobots_whatever_came_before(recorded, name):
+@pytest.mark.parametrize("name", ["lerobot", "lerobot-custom", "upstream-libero", "upstream-robotwin"])
+def test_token_ids_equal_the_training_stacks(recorded, name):
     saved = recorded(name)
     policy = saved.load()
-    for case in [*saved.cases, *reversed(saved.cases)]:
-        assert_equal(policy, case)
-
-
-@pytest.mark.parametrize(("name", "case"), UPSTREAM)
-def test_actions_equal_upstreams(recorded, name, case):
-    assert_equal(recorded(name).load(**case.settings), case)
+    for case in saved.cases:
+        prompt = policy.reader.read(draw_observation(case.outline, case.name)).prompt
+        assert list(policy.model.processor.token_ids(prompt)) == case.tokens
 
 
 def test_the_cases_reach_every_graph_and_a_prompt_without_padding(recorded):
@@ -41,18 +30,6 @@ def test_the_cases_reach_every_graph_and_a_prompt_without_padding(recorded):
     assert {processor.encode(each).variant.keys for each in observations} == {*processor.key_buckets}
     assert [call.variant.keys for call in processor.samples(observations[-1])] == [*processor.key_buckets]
     assert len(saved.cases[-1].tokens) == processor.max_tokens
-
-
-@pytest.mark.parametrize("name", ["lerobot", "lerobot-custom", "upstream-libero", "upstream-robotwin"])
-def test_each_input_moves_the_actions_far_more_than_the_tolerance(recorded, name):
-    saved = recorded(name)
-    policy, changes = saved.load(), draw_observation(saved.case.outline, "other")
-    changes |= {"task" if "task" in changes else "prompt": "fold the towel"}
-    changes["noise"] = np.ones(policy.metadata["noise_shape"], np.float32)
-    assert len(changes) >= 5
-    for key, value in changes.items():
-        moved = policy.infer(saved.observation | {key: value})["actions"] - saved.case.actions
-        assert np.abs(moved[:, :-1]).max() > 50 * TOLERANCE, key  # A gripper's flip would prove too little.
 
 
 @pytest.mark.parametrize("change", [{"variant": "base"}, {"variant": "idm"}, {"shift": 1}])

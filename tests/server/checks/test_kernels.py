@@ -16,8 +16,10 @@ from qi_server.checks import kernels
 
 CPU = ("--device", "cpu")
 FAULTS = {
-    "gated_linear": lambda right: lambda *arguments: right(*arguments).roll(1, -1),
-    "rotary_qkv": lambda right: lambda x, weight, angles, *rest: right(x, weight, angles.flip(0), *rest),
+    "gated_linear": lambda right: lambda *given, **named: right(*given, **named).roll(1, -1),
+    "rotary_qkv": lambda right: (
+        lambda x, w, angles, *rest, **named: right(x, w, angles.flip(0), *rest, **named)
+    ),
     "patchify": lambda right: lambda *arguments: right(*arguments).flip(0),
 }
 """A column out of place, sines for cosines, and cameras in reverse order."""

@@ -1,0 +1,94 @@
+"""pi0-FAST: PaliGemma reads the frames and the prompt, then writes the chunk, a likeliest token at a time."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from qi_kernels.ops import Span, Stream
+from qi_models.interface import Stage
+from qi_models.layers.decoder import Context, Decoder, origin, plain_norms, rotary_angles
+from qi_models.paligemma.inputs import Inputs
+from qi_models.paligemma.tensors import LANGUAGE
+from qi_models.pi0_fast.tensors import HEAD, Sizes
+from qi_models.processor import Variant, Workload
+from qi_models.weights import Loader
+
+BRIEF_DEPTH = 3
+LOGITS = 64
+"""So many of each step's, evenly spaced, follow its token in the output."""
+
+
+class Writing(NamedTuple):
+    most: int
+    stop: int
+    skipped: int = 0
+    """The positions left out between the prompt and the first token."""
+
+
+class FastNetwork:
+    """`limit` ends a call early. Where `forced` is not zero, it is the next token plus one, and the output
+    has 0 for that token."""
+
+    def __init__(self, load: Loader, sizes: Sizes, workload: Workload, writing: Writing) -> None:
+        # All of this model runs for each token, and is still too large to keep beside the served one.
+        load = load if load.resident else replace(load, looped=())
+        ops = self.ops = load.ops
+        self.sizes, self.writing, gemma, rows = sizes, writing, sizes.backbone.language, writing.most + 1
+        self.buffers = workload.buffers | {"limit": ((1,), torch.int32), "forced": ((rows,), torch.int32)}
+        positions = self._positions(workload.largest)
+        self.angles = rotary_angles(positions + writing.skipped, gemma.head_dim, ops.device)
+        self.later_angles = self.angles[:, writing.skipped :].contiguous()
+        self.cache, self.origin = gemma.new_cache(load, positions), origin(load)
+
+        self.inputs, language = Inputs(load, sizes.backbone, workload), load / LANGUAGE
+        self.language = Decoder(language, gemma, plain_norms(language, gemma), gemma.depth)
+        self.head = load.hold(
+            lambda: language.pack(self.inputs.table.whole() if sizes.is_tied else load.matrix(HEAD))
+        )
+
+        self.output = torch.zeros(1, rows, 1 + LOGITS, device=ops.device)
+        self.finished = torch.zeros(1, dtype=torch.bool, device=ops.device)
+        self.count, self.token = (torch.zeros(1, dtype=torch.int64, device=ops.device) for _ in range(2))
+
+    def stages(self, inputs: Mapping[str, Tensor], variant: Variant, brief: bool = False) -> dict[str, Stage]:
+        depth, length = BRIEF_DEPTH if brief else None, inputs["prefix_length"]
+
+        def vision(frames: Tensor) -> Tensor:
+            return self.inputs.see(frames, variant.views, depth)
+
+        def language(images: Tensor) -> Tensor:
+            prefix = torch.cat([images, self.inputs.read(inputs["tokens"][:, : variant.tokens])], 1)
+            context = Context(self.cache[:, :, : prefix.shape[1]], self.angles, self.origin, Span(length))
+            last = self.language(self.language.enter(prefix), context, depth).values.index_select(
+                1, length - 1
+            )
+            for state in (self.output, self.finished, self.count):
+                state.zero_()
+            return self._choose(self.language.enter(last, len(self.language.layers)), inputs)
+
+        def token(_: Tensor) -> Tensor:
+            start, cache = (length + self.count - 1).int(), self.cache[:, :, : self._positions(variant)]
+            context = Context(cache, self.later_angles, Span(start), Span(start, 1))
+            stream = self.language.enter(self.inputs.read(self.token[None]))
+            return self._choose(self.language(stream, context, depth), inputs)
+
+        return {"vision": vision, "language": language, "token": token}
+
+    def _choose(self, stream: Stream, inputs: Mapping[str, Tensor]) -> Tensor:
+        logits, forced = (
+            self.ops.linear(stream, self.head())[0, 0],
+            inputs["forced"].index_select(0, self.count),
+        )
+        best = logits.argmax(0, keepdim=True)
+        self.token.copy_(torch.where(forced > 0, forced - 1, best))
+        row = torch.cat([(best * (forced == 0)).float(), logits[:: len(logits) // LOGITS][:LOGITS].float()])
+        self.output.index_copy_(1, self.count, row.masked_fill(self.finished, 0)[None, None])
+        self.count += ~self.finished
+        self.finished |= (self.token == self.writing.stop) | (self.count >= inputs["limit"])
+        return self.output
+
+    def _positions(self, variant: Variant) -> int:
+        return variant.views * self.sizes.capacity.image_tokens + variant.tokens + self.writing.most
