@@ -7,7 +7,6 @@ import sys
 import tempfile
 from contextlib import closing
 from dataclasses import replace
-from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -41,42 +40,37 @@ ROWS: dict[str, tuple[dict[str, Any], dict[str, Any]]] = {
 """The server's settings, and the evaluation's."""
 
 
-def compare(
-    suite: Suite, task: Task, server: Server, baseline: Policy, rules: Rules
-) -> tuple[list[Any], list[Any]]:
-    """How far the played rows are from the baseline's for the same scene and noise, and the seams' jumps."""
-    errors, jumps, chunks = [], [], []
+def compare(suite: Suite, task: Task, server: Server, baseline: Policy, rules: Rules) -> list[Any]:
+    """How far the played rows are from the baseline's for the same scene and noise."""
+    errors = []
     played = slice(rules.delay, rules.delay + rules.replan)
 
     def infer(observation: Any) -> Any:
         reply = client.infer(observation)
         exact = baseline.infer(scene.observe() | {key: observation[key] for key in ("prompt", "seed")})
         errors.append((reply["actions"] - exact["actions"])[played])
-        chunks.append(reply["actions"][played])
         return reply
 
     with closing(suite.open_scene(task.name, rules.seed, baseline.metadata)) as scene:
         for episode in range(COMPARED_EPISODES):
             with server.connect() as client:
                 play(scene, infer, task, episode, rules)
-            jumps += [new[0] - old[-1] for old, new in pairwise(chunks)]
-            chunks.clear()
-    return errors, jumps
+    return errors
 
 
 def main(names: list[str]) -> None:
     suite, baseline = open_suite(), Policy.load("demo", device="cpu")
-    print("| Row | Action error | Jump | Success | 95% interval | Steps |")
+    print("| Row | Action error | Success | 95% interval | Steps |")
     for name in names or ROWS:
         settings, changes = ROWS[name]
         policy, rules = Policy.load("demo", device="cpu", **settings), replace(RULES, **changes)
         with serving(policy, ServerSettings(port=0)) as url, tempfile.TemporaryDirectory() as cache:
             result = Evaluation(suite, Server(url), rules, suite.episodes).run(None, Path(cache), "demo")
             compared = [compare(suite, task, Server(url), baseline, rules) for task in suite.tasks]
-        error, jump = (np.sqrt(np.mean(np.concatenate(part) ** 2)) for part in zip(*compared, strict=True))
+        error = np.sqrt(np.mean(np.concatenate(compared) ** 2))
         low, high = result["interval"]
         print(
-            f"| {name} | {error:.3f} | {jump:.2f} | {result['successes']} of {result['episodes']} "
+            f"| {name} | {error:.3f} | {result['successes']} of {result['episodes']} "
             f"| {low:.1%} to {high:.1%} | {result['steps_to_success'] or 0:.1f} |",
             flush=True,
         )
