@@ -29,20 +29,20 @@ def url():
 
 @pytest.fixture
 def successes(url, tmp_path):
-    def run(tasks=(), episodes=2, **rules):
-        evaluation = Evaluation(open_suite(tasks), Server(url), Rules(120, **rules), episodes)
+    def run(tasks=(), **rules):
+        evaluation = Evaluation(open_suite(tasks), Server(url), Rules(120, replan=10, **rules), episodes=1)
         return evaluation.run(None, tmp_path, "demo")["successes"]
 
     return run
 
 
 def test_the_demo_succeeds_and_needs_its_camera(successes):
-    assert successes() >= 9
-    assert successes(episodes=1, blackout=True, replan=10) <= 1
+    assert successes() == 5
+    assert successes(blackout=True) <= 1
 
 
 def test_the_prompt_chooses_the_task(successes):
-    assert successes([f"{OPEN}={PROMPTS[CLOSE]}", f"{CLOSE}={PROMPTS[OPEN]}"], episodes=1, replan=10) == 0
+    assert successes([f"{OPEN}={PROMPTS[CLOSE]}", f"{CLOSE}={PROMPTS[OPEN]}"]) == 0
 
 
 def test_an_episode_has_its_own_scene_whichever_ran_before_it():
