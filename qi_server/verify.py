@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 
+from qi_kernels.cpu import CpuOps
 from qi_kernels.ops import Ops
 from qi_models.interface import Call, Floats, Model
 from qi_server.backend import Backend
@@ -45,7 +46,8 @@ def plain_engine(policy: "Policy", dtype: torch.dtype) -> Engine:
 
 
 def is_plain(backend: Backend) -> bool:
-    return type(backend.ops) is Ops and backend.precision == "fp32"
+    """Whether only torch's own operations run, in fp32."""
+    return type(backend.ops) in (Ops, CpuOps) and backend.precision == "fp32"
 
 
 def relative_error(outputs: Floats, expected: Floats) -> float:

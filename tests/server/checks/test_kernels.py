@@ -79,7 +79,7 @@ def test_a_broken_kernel_fails_verify_and_stops_the_start(qi, checkpoint, break_
 def test_plain_fp32_against_itself_says_what_it_cannot_show(qi):
     result = qi("verify", "random:pi0-tiny", *CPU)
     assert result.exit_code == 0
-    assert "the same operations" in result.stdout
+    assert "torch's own operations" in result.stdout
     assert "does not check cameras" in result.stdout
 
 
