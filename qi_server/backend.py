@@ -9,6 +9,7 @@ from typing import Any
 import psutil
 import torch
 
+from qi_kernels.cpu import CpuOps
 from qi_kernels.device import OLDEST_CAPABILITY, Gpu, prefer_shared_memory
 from qi_kernels.ops import Ops
 from qi_models.errors import LoadError
@@ -42,7 +43,9 @@ class Backend:
                 reason = "finds no GPU or driver" if torch.version.cuda else "was built without CUDA"
                 raise LoadError(f"--device cuda and --sms need a GPU; torch {torch.__version__} {reason}")
             precision = settings.precision or "fp32"
-            return cls(Ops(torch.device("cpu"), *_types(precision, torch.float32)), precision)
+            dtype, code = _types(precision, torch.float32)
+            kind = CpuOps if CpuOps.runs(dtype) and settings.kernels != "portable" else Ops
+            return cls(kind(torch.device("cpu"), dtype, code), precision)
 
         from qi_kernels.tuned import TunedOps  # A CPU build of torch has no Triton.
 

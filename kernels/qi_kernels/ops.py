@@ -81,7 +81,7 @@ class Span(NamedTuple):
 
 class Ops:
     def __init__(self, device: torch.device, dtype: torch.dtype, code: torch.dtype | None = None) -> None:
-        """`code` is the 8-bit type that `narrow` stores weights in."""
+        """`code` is the 8-bit type in which the products that `narrow` makes are computed."""
         self.device, self.dtype, self.code = device, dtype, code
         # fp8 keeps small values beside an outlier as they are, and a rotation would only blur them.
         self.rotation = hadamard().to(device, dtype) if code == torch.int8 else None
@@ -96,9 +96,10 @@ class Ops:
         if self.code is None or min(weight.matrix.shape) < SMALLEST_NARROWED or depth % 16:
             return weight
         codes_inputs &= depth % GROUP == 0
-        rotation = self.rotation if codes_inputs else None
+        # Weights alone are widened before they are used, so they take the code that loses least.
+        code, rotation = (self.code, self.rotation) if codes_inputs else (torch.int8, None)
         # A few rows at a time, because they pass through fp32.
-        parts = [encode(rows, self.code, rotation) for rows in weight.matrix.split(2**22 // depth)]
+        parts = [encode(rows, code, rotation) for rows in weight.matrix.split(2**22 // depth)]
         codes, scales = map(torch.cat, zip(*parts, strict=True))
         return Weight(codes, weight.bias, scales, codes_inputs)
 

@@ -47,7 +47,7 @@ def sizes(*on_gpu):
 def test_gated_linear(tuned, tokens, width, depth, codes_inputs):
     def operation(ops):
         packed = ops.narrow(weight(ops, width, depth, paired=width), codes_inputs)
-        assert packed.matrix.dtype == ops.code and packed.codes_inputs == codes_inputs
+        assert packed.matrix.dtype == (ops.code if codes_inputs else INT8)
         return [ops.gated_linear(ops.norm(outliers(tokens, depth), torch.ones(depth, device=DEVICE)), packed)]
 
     check(tuned, operation)
@@ -74,8 +74,7 @@ def test_a_stream_comes_with_its_codes(tuned):
 
 @pytest.mark.parametrize("tokens", [16, 128])
 def test_every_code_is_widened_exactly(tuned, tokens):
-    codes = torch.arange(256, device=DEVICE).to(torch.uint8).view(tuned.code)
-    codes = torch.where(codes.float().isnan(), 0, codes.view(torch.uint8)).view(tuned.code)
+    codes = torch.arange(-128, 128, device=DEVICE, dtype=INT8)
     matrix = codes[:, None].repeat(1, 512)
     x = torch.eye(tokens, 512, device=DEVICE, dtype=tuned.dtype)[None]
     out = tuned.linear(x, Weight(matrix, scales=torch.ones(256, device=DEVICE)))

@@ -9,38 +9,27 @@ GROUP, LEAST_PEAK = tl.constexpr(eight_bit.GROUP), tl.constexpr(eight_bit.LEAST_
 ROUNDER = tl.constexpr(1.5 * 2**23)
 """A small number added to this is rounded to an integer, which is then the sum's lowest bits."""
 
-# Two codes to two bf16, without the hardware's slow conversions.
-# Their bits are moved to where bf16 has them, and a factor of 2^120 corrects the exponent.
-_FROM_FP8 = """
-    prmt.b32 {out}, codes, 0, 0x9180 + {half} * 0x2222;
-    shl.b32 {out}, {out}, 4; and.b32 {out}, {out}, 0x87F087F0;
-    mov.b32 factor, 0x7B807B80; mov.b32 other, 0x80008000; fma.rn.bf16x2 {out}, {out}, factor, other;
+# Two codes to two bf16, without the hardware's slow conversions: 128 plus the low seven bits, less
+# 128 or 256, as the sign bit says.
+_PAIR = """
+    prmt.b32 {out}, codes, 0x43, {bytes};
+    and.b32 signs, {out}, 0xFF80FF80;
+    and.b32 {out}, {out}, 0xFF7FFF7F;
+    fma.rn.bf16x2 {out}, signs, minus_one, {out};
 """
-# 128 plus the low seven bits, less 128 or 256, as the sign bit says.
-_FROM_INT8 = """
-    prmt.b32 {out}, codes, 0x43, 0x4140 + {half} * 0x0202;
-    and.b32 other, {out}, 0xFF80FF80; and.b32 {out}, {out}, 0xFF7FFF7F;
-    mov.b32 factor, 0xBF80BF80; fma.rn.bf16x2 {out}, other, factor, {out};
-"""
-
-
-def _widening(pair: str) -> tl.constexpr:
-    pairs = "".join(pair.format(out=f"${half}", half=half) for half in range(2))
-    return tl.constexpr(f"{{ .reg .b32 codes, factor, other; mov.b32 codes, $2; {pairs} }}")
-
-
-WIDEN_FP8, WIDEN_INT8 = _widening(_FROM_FP8), _widening(_FROM_INT8)
+WIDEN = tl.constexpr(
+    "{ .reg .b32 codes, signs, minus_one; mov.b32 codes, $2; mov.b32 minus_one, 0xBF80BF80;"
+    f"{_PAIR.format(out='$0', bytes=0x4140)}{_PAIR.format(out='$1', bytes=0x4342)} }}"
+)
 
 
 @triton.jit
 def widen(weights, DTYPE: tl.constexpr):
     """Exactly, to the inputs' type."""
-    if weights.dtype == DTYPE or not DTYPE.is_bf16():
-        wide = weights.to(DTYPE)
+    if weights.dtype.is_int8() and DTYPE.is_bf16():
+        wide = tl.inline_asm_elementwise(WIDEN, "=r,=r,r", [weights], tl.bfloat16, True, 4)
     else:
-        CODE: tl.constexpr = WIDEN_INT8 if weights.dtype.is_int8() else WIDEN_FP8
-        codes = weights.to(tl.int8, bitcast=True)
-        wide = tl.inline_asm_elementwise(CODE, "=r,=r,r", [codes], tl.bfloat16, True, 4)
+        wide = weights.to(DTYPE)
     return wide
 
 
