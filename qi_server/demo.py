@@ -53,7 +53,7 @@ def run_demo() -> None:
 
 def _replay(client: Connection) -> None:
     print("\nOn recorded frames, its mean distance from the expert's actions, which run from -1 to 1:")
-    times = []
+    times: list[float] = []
 
     def distance(prompt: str, frame: Picture, state: Floats, chunk: Floats) -> float:
         started = perf_counter()
