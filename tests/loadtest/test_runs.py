@@ -12,7 +12,7 @@ from PIL import Image
 
 from loadtest.faults import Faults, attempt
 from loadtest.target import Target, wait_until
-from qi_server.metrics import Metrics
+from qi_server.service import Service
 from tests.server.live import load, scrape, serve
 
 
@@ -92,16 +92,16 @@ def test_the_server_survives_every_fault(tmp_path):
 @pytest.mark.parametrize("harm", ["leak", "drift"])
 def test_a_fault_that_does_harm_is_reported(monkeypatch, harm):
     monkeypatch.setattr("loadtest.faults.wait_until", lambda condition: wait_until(condition, 1))
-    observe, decode = Metrics.observe, type(load().model.processor).decode
+    count, decode = Service.count, type(load().model.processor).decode
 
-    def leak(metrics, **seconds):
-        metrics.clients.inc()
-        observe(metrics, **seconds)
+    def leak(service, *given):
+        service._clients += 1
+        count(service, *given)
 
     with serve() as url:
         faults = Faults(Target(url), clients=3, frame=(48, 64)).of_clients()
         if harm == "leak":
-            monkeypatch.setattr(Metrics, "observe", leak)
+            monkeypatch.setattr(Service, "count", leak)
         else:
             monkeypatch.setattr(type(load().model.processor), "decode", lambda *given: decode(*given) + 1)
         failure = attempt("vanishing", faults["vanishing clients"])["failure"]
