@@ -25,6 +25,10 @@ log = logging.getLogger(__name__)
 
 ROUNDING_ALLOWANCE = 2
 """Times the error of plain bf16, which is how the training stacks serve."""
+CODED_CALLS = 5
+CODED_NOTE = (
+    "In 8 bits the median call is judged: rounding can tip a policy that is torn between two motions."
+)
 
 Case = tuple[Observation, Call]
 
@@ -63,6 +67,18 @@ def measure_cache(model: Model, uncached: Model, engine: Engine, cases: Sequence
     return replace(result, limit=np.full_like(result.limit, np.inf), note=note, is_judged=False)
 
 
+def _compare(
+    title: str, model: Model, backend: Backend, actions: Floats, exact: Floats, tolerance: float
+) -> Comparison:
+    result = Comparison.of(title, model.processor.signature, actions, exact, tolerance)
+    if not backend.ops.code:
+        return result
+    errors = [
+        worst_chunk(chunk[None], expected[None]) for chunk, expected in zip(actions, exact, strict=True)
+    ]
+    return replace(result, error=np.median(errors, 0), note=CODED_NOTE)
+
+
 def _judge(
     model: Model,
     backend: Backend,
@@ -74,7 +90,7 @@ def _judge(
     signature = model.processor.signature
     title = f"{backend.precision} as served against plain fp32, on {len(cases)} calls"
     allowed = tolerance or tolerance_for(backend.precision)
-    result = Comparison.of(title, signature, actions, exact, allowed)
+    result = _compare(title, model, backend, actions, exact, allowed)
     if result.passed or tolerance or backend.precision == "fp32":
         return result
     # Some weights magnify rounding. That is no fault of the kernels.
@@ -91,14 +107,15 @@ def _judge(
 
 
 class StartupCheck:
-    """One call through the whole served path. Plain fp32's answer is computed before the model takes its
-    memory, and kept for later starts."""
+    """One call through the whole served path, or a few in 8 bits. Plain fp32's answers are computed before
+    the model takes its memory, and kept for later starts."""
 
     def __init__(self, model: Model, backend: Backend, reader: ObservationReader, cache_dir: Path) -> None:
-        model, observation = model.comparable, reader.read(make_scene(reader, seed=0, prompt=WARM_UP_PROMPT))
-        call = model.processor.encode(observation)
-        self._model, self._case = model, (observation, call)
-        self._backend, self._path = backend, cache_dir / "checks" / f"{_fingerprint(model, call)}.npy"
+        model, seeds = model.comparable, range(CODED_CALLS if backend.ops.code else 1)
+        self._model, self._backend = model, backend
+        self._observations = [reader.read(make_scene(reader, seed, WARM_UP_PROMPT)) for seed in seeds]
+        self._calls = [model.processor.encode(observation) for observation in self._observations]
+        self._path = cache_dir / "checks" / f"{_fingerprint(model, self._calls)}.npy"
         try:
             self._exact, self._is_fresh = np.load(self._path), False
         except (OSError, ValueError, EOFError):
@@ -106,13 +123,12 @@ class StartupCheck:
 
     def run(self, engine: Engine) -> None:
         model, precision = self._model, engine.backend.precision
-        actions = act(model, engine, [self._case])
-        kept = Comparison.of(
-            "", model.processor.signature, actions, self._expected(), tolerance_for(precision)
-        )
+        cases = list(zip(self._observations, self._calls, strict=True))
+        actions = act(model, engine, cases)
+        kept = _compare("", model, self._backend, actions, self._expected(), tolerance_for(precision))
         if not (kept.passed or self._is_fresh):  # What was kept never decides a failure.
             self._compute()
-        result = _judge(model, self._backend, [self._case], actions, self._expected())
+        result = _judge(model, self._backend, cases, actions, self._expected())
         torch.cuda.empty_cache()
         if not result.passed:
             raise LoadError(
@@ -122,10 +138,10 @@ class StartupCheck:
         log.info("The self-check passed: at worst, %s", result.worst())
 
     def _expected(self) -> Floats:
-        return self._model.processor.decode(self._exact, self._case[0])[None]
+        return np.stack([*map(self._model.processor.decode, self._exact, self._observations)])
 
     def _compute(self) -> None:
-        self._exact = run_calls(build_plain(self._model, self._backend, torch.float32), [self._case[1]])[0]
+        self._exact = run_calls(build_plain(self._model, self._backend, torch.float32), self._calls)
         self._is_fresh = True
         torch.cuda.empty_cache()
         if self._model.files:
@@ -134,9 +150,16 @@ class StartupCheck:
                 np.save(self._path, self._exact)
 
 
-def _fingerprint(model: Model, call: Call) -> str:
-    facts = (version("qi-server"), stamp(model.files), model.steps, model.reused_steps, call.variant)
+def _fingerprint(model: Model, calls: Sequence[Call]) -> str:
+    facts = (
+        version("qi-server"),
+        stamp(model.files),
+        model.steps,
+        model.reused_steps,
+        [c.variant for c in calls],
+    )
     digest = hashlib.sha256(repr(facts).encode())
-    for array in (*call.arrays.values(), *(part for frame in call.frames for part in frame)):
-        digest.update(array.tobytes())
+    for call in calls:
+        for array in (*call.arrays.values(), *(part for frame in call.frames for part in frame)):
+            digest.update(array.tobytes())
     return digest.hexdigest()[:24]

@@ -49,7 +49,7 @@ def test_graphs_equal_eager_runs(policy, monkeypatch):
 
 def test_a_ready_engine_launches_and_allocates_nothing(policy, monkeypatch):
     observations, allocations = varied(policy), torch.cuda.memory_stats()["allocation.all.allocated"]
-    monkeypatch.setattr(policy.backend.ops, "_launch", None)
+    monkeypatch.setattr(policy.backend.ops, "launch", None)
     for observation in observations:
         policy.infer(observation)
     assert torch.cuda.memory_stats()["allocation.all.allocated"] == allocations
