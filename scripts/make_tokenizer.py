@@ -53,10 +53,8 @@ def convert(folder: Path) -> None:
 
 def extend_for_fast() -> None:
     """With a token for the end of a chunk, and room for FAST's tokens."""
-    model, folder = (
-        ModelProto.FromString((TOKENIZER / "tokenizer.model").read_bytes()),
-        FAST_PARTS / "tokenizer",
-    )
+    model = ModelProto.FromString((TOKENIZER / "tokenizer.model").read_bytes())
+    folder = FAST_PARTS / "tokenizer"
     for piece in ["|", *(f"<{index}>" for index in range(VOCABULARY + 1, FAST_VOCABULARY))]:
         model.pieces.add(piece=piece, type=ModelProto.SentencePiece.USER_DEFINED)
     folder.mkdir(parents=True, exist_ok=True)

@@ -212,27 +212,23 @@ def record_nvidia(folder: Path, tag: str, **processing: Any) -> None:
     write_recording(folder, stack.name, cases)
 
 
-def record_fine_tune(folder: Path, relative: bool, **processing: Any) -> None:
-    """For a new embodiment."""
-    joints, renames = ["a.pos", "b.pos", "gripper.pos", "c.pos"], {f"{IMAGES}front": f"{IMAGES}wrist"}
+def record_fine_tune(
+    folder: Path, cameras: list[str], dims: tuple[int, int], processing: dict[str, Any], **settings: Any
+) -> None:
+    renames = {f"{IMAGES}front": IMAGES + cameras[0]}
     with inside(folder), stand_ins():
         save_backbone()
         save_base("base", **processing)
-        settings = {
-            "use_relative_actions": True,
-            "relative_exclude_joints": ["gripper"],
-            "num_inference_timesteps": 3,
-        }
-        config = configure(
-            CAMERAS, 4, 4, base_model_path="./base", **settings if relative else {"n_action_steps": 9}
-        )
+        config = configure(cameras, *dims, base_model_path="./base", **settings)
         statistics, given = statistics_for(config), {}
-        if relative:
+        if config.use_relative_actions:
+            joints = [*(f"joint{index}.pos" for index in range(dims[1] - 1)), "gripper.pos"]
             meta = SimpleNamespace(stats=statistics, features={"action": {"names": joints}})
-            given = {"dataset_stats": statistics | {"action": by_row("offsets", 4)}, "dataset_meta": meta}
+            offsets = {"action": by_row("offsets", dims[1])}
+            given = {"dataset_stats": statistics | offsets, "dataset_meta": meta}
         save_policy(config, renames, **given)
         stack = open_saved()
-        cases = run_cases(stack, [*renames, *(IMAGES + name for name in CAMERAS[1:])])
+        cases = run_cases(stack, [*renames, *(IMAGES + name for name in cameras[1:])])
     write_recording(folder, stack.name, cases)
 
 
@@ -241,8 +237,23 @@ def main(out: Path) -> None:
     record_nvidia(
         out / "nvidia-groot-droid", "droid", **AREA, letter_box_transform=True, use_relative_action=True
     )
-    record_fine_tune(out / "lerobot-groot", relative=False, formalize_language=False, clip_outliers=False)
-    record_fine_tune(out / "lerobot-groot-relative", relative=True, **AREA)
+    # A new embodiment takes the data's statistics. One that the base knows keeps the base's.
+    plain = {"formalize_language": False, "clip_outliers": False}
+    relative = {"use_relative_actions": True, "relative_exclude_joints": ["gripper"]}
+    record_fine_tune(out / "lerobot-groot", [*CAMERAS], (4, 4), plain, n_action_steps=9)
+    record_fine_tune(
+        out / "lerobot-groot-relative", [*CAMERAS], (4, 4), AREA, **relative, num_inference_timesteps=3
+    )
+    record_fine_tune(
+        out / "lerobot-groot-libero", ["image", "image2"], (8, 7), {}, **relative, embodiment_tag="libero_sim"
+    )
+    record_fine_tune(
+        out / "lerobot-groot-droid",
+        ["top", "wrist"],
+        (13, 13),
+        {"use_relative_action": True},
+        embodiment_tag="droid",
+    )
 
 
 if __name__ == "__main__":

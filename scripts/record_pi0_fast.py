@@ -82,10 +82,8 @@ def run(stack: Any, name: str) -> Case:
 
 def fit(stack: Any, answers: dict[str, list[int]]) -> torch.Tensor:
     """Makes the last layer's output point at the next token's row of the head."""
-    paligemma, down = (
-        stack.module.model.paligemma_with_expert.paligemma,
-        stack.module.get_submodule(FITTED_WEIGHT),
-    )
+    paligemma = stack.module.model.paligemma_with_expert.paligemma
+    down = stack.module.get_submodule(FITTED_WEIGHT)
     norm, inputs, outputs = paligemma.model.language_model.norm, [], []
     with (
         down.register_forward_pre_hook(lambda _, given: inputs.append(given[0][0, -1])),

@@ -124,7 +124,7 @@ def test_each_input_moves_the_output_far_more_than_the_tolerance(recording, name
 @pytest.mark.parametrize("fault", ["missing", "unexpected", "misshapen"])
 @each_family
 def test_loading_is_strict(recording, family, fault):
-    saved = recording(next(name for name in RECORDINGS[family] if "lerobot" in name))
+    saved = recording(RECORDINGS[family][0])
     with saved.tensors() as tensors:
         name = max(name for name, tensor in tensors.items() if name.endswith(".bias"))
         bias = tensors.pop(name)
@@ -154,10 +154,8 @@ def test_at_full_size_it_needs_no_value_on_the_host_and_has_its_benchmarks_shape
 @each_family
 def test_every_graph_is_known_before_the_first_request(family):
     policy = load(family)
-    engine, samples = (
-        policy.engine,
-        policy.model.comparable.processor.samples(policy.reader.read(policy.sample)),
-    )
+    engine = policy.engine
+    samples = policy.model.comparable.processor.samples(policy.reader.read(policy.sample))
     met = {call.variant for call in learned(policy)}
     assert len(met) > 1 and met <= {call.variant for call in samples}
     assert np.isfinite(run_calls(engine, samples)).all()
@@ -257,10 +255,8 @@ def test_orins_kernels_give_what_the_reference_operations_do(family):
 
 @pytest.fixture(scope="module", params=FAMILIES)
 def on_gpu(request, tmp_path_factory):
-    preset, folder = (
-        next(iter(FAMILIES[request.param].shapes.values())).preset,
-        tmp_path_factory.mktemp("cache"),
-    )
+    preset = next(iter(FAMILIES[request.param].shapes.values())).preset
+    folder = tmp_path_factory.mktemp("cache")
     return Policy.load(f"random:{request.param}", preset=preset, tuning_seconds=0, cache_dir=folder)
 
 

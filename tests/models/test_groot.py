@@ -23,6 +23,14 @@ def test_the_embodiment_must_be_named_unless_it_is_the_only_one(checkpoint):
     assert_refused(checkpoint("lerobot-groot"), "was trained for new_embodiment", embodiment="droid")
 
 
+def test_the_processors_files_may_have_their_own_folder(checkpoint):
+    saved = checkpoint(LIBERO)
+    (saved.folder / "processor").mkdir()
+    for name in ("processor_config.json", "statistics.json", "embodiment_id.json"):
+        (saved.folder / name).rename(saved.folder / "processor" / name)
+    assert_as_recorded(saved)
+
+
 def test_groups_are_published_and_nvidias_camera_names_work(checkpoint):
     saved = checkpoint(DROID)
     policy = saved.load()

@@ -32,10 +32,8 @@ def test_fed_the_references_tokens_it_gives_its_logits_and_its_actions(checkpoin
     saved, forced = checkpoint(name), load_file(COMMITTED / name / FORCED)
     for case in read_cases(COMMITTED / name):
         policy, tokens = saved.load(**case.settings), forced[f"{case.name}.tokens"]
-        processor, observation = (
-            policy.model.processor,
-            policy.reader.read(draw_observation(case.outline, case.name)),
-        )
+        processor = policy.model.processor
+        observation = policy.reader.read(draw_observation(case.outline, case.name))
         call = processor.encode(observation)
         (output,) = run_calls(policy.engine, [call._replace(arrays=call.arrays | {"forced": tokens + 1})])
         logits = forced[f"{case.name}.logits"][:, : output.shape[1] - 1]
@@ -52,10 +50,8 @@ def test_a_token_after_the_end_changes_nothing(checkpoint):
     saved = checkpoint(LEROBOT)
     policy = saved.load()
     policy.infer(saved.observation)
-    network, variant = (
-        policy.engine.network,
-        policy.model.processor.encode(policy.reader.read(saved.observation)).variant,
-    )
+    network = policy.engine.network
+    variant = policy.model.processor.encode(policy.reader.read(saved.observation)).variant
     before = network.output.clone()
     assert before[0, : len(ANSWER), 0].tolist() == ANSWER
     for _ in range(3):

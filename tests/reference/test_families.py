@@ -138,10 +138,8 @@ def test_full_size_smolvla(scripts):
 def test_full_size_groot():
     with torch.device("meta"):
         model = GR00TN17(GR00TN17Config(), load_backbone_weights=False)
-    file, full = (
-        SimpleNamespace(shapes=shapes_of(model, groot.tensors.canonical_names), files=()),
-        groot.random.FULL,
-    )
+    file = SimpleNamespace(shapes=shapes_of(model, groot.tensors.canonical_names), files=())
+    full = groot.random.FULL
     assert OneEmbodiment(file, 31).shapes == full.shapes()
     # No shape records these.
     assert Architecture.model_validate(model.config.to_dict()) == full.architecture

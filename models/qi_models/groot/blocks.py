@@ -60,13 +60,11 @@ class Blocks:
 
         Where nothing later needs the stream's mean, it is `centered` at load, as SigLIP's is.
         """
-        self.ops, self.norms, self._names, self._centered, self._paired = (
-            load.ops,
-            norms,
-            names,
-            centered,
-            paired,
-        )
+        self.ops = load.ops
+        self.norms = norms
+        self._names = names
+        self._centered = centered
+        self._paired = paired
         self.blocks = [
             load.hold(self._load, load / names.blocks / index, index, index in crossing)
             for index in range(len(norms) // 2)

@@ -41,10 +41,8 @@ class Dit:
         self.actions_in = ops.pack(*_padded(mix_in_times(encoder.affine("W1"), encoder.affine("W2"), waves)))
         matrix, bias = center(encoder.affine("W3"))
         positions = head.floats("position_embedding.weight")[None, : sampler.shape[0]]
-        self.actions_out, self.positions = (
-            ops.pack(matrix),
-            positions - positions.mean(2, keepdim=True) + bias,
-        )
+        self.actions_out = ops.pack(matrix)
+        self.positions = positions - positions.mean(2, keepdim=True) + bias
 
         (out, out_bias), (up, up_bias) = dit.affine("proj_out_2"), head.affine("action_decoder.layer1")
         self.decoder_in = ops.pack(

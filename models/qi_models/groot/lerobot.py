@@ -60,11 +60,9 @@ def describe(folder: Path, options: Options) -> Description:
     before = Pipeline(folder / "policy_preprocessor.json", (RENAME, RELATIVE, PACK, ENCODE))
     after = Pipeline(folder / "policy_postprocessor.json", (DECODE, UNPACK, ABSOLUTE))
     before.require(PACK, ENCODE)
-    config, packing, encoding = (
-        read_json(path, Config),
-        before.config(PACK, Packing),
-        before.config(ENCODE, Encoding),
-    )
+    config = read_json(path, Config)
+    packing = before.config(PACK, Packing)
+    encoding = before.config(ENCODE, Encoding)
     if options.embodiment not in (None, packing.embodiment_tag):
         raise LoadError(
             f"--embodiment {options.embodiment}: {folder} was trained for {packing.embodiment_tag}"
@@ -117,10 +115,8 @@ def _read_embodiment(before: Pipeline, after: Pipeline, packing: Packing, horizo
         if embodiment.state.low.shape != state.low.shape:
             raise LoadError(f"{before.path} and {after.path} disagree on the size of the state")
     else:
-        actions, clips = (
-            _read_range(after, UNPACK, ACTION),
-            after.config(UNPACK, Unpacking).clip_normalized_action,
-        )
+        actions = _read_range(after, UNPACK, ACTION)
+        clips = after.config(UNPACK, Unpacking).clip_normalized_action
         embodiment = Embodiment(tag, index, state, actions.rows(horizon, ACTION), clips_actions=clips)
     dims = embodiment.actions.low.shape[1], len(state.low)
     offsets = (

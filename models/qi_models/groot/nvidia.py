@@ -14,7 +14,7 @@ from qi_models.interface import Camera, Options
 from qi_models.lerobot import STATE
 
 log = logging.getLogger(__name__)
-LIBERO = "libero_sim"
+LIBERO, PROCESSOR = "libero_sim", "processor_config.json"
 
 
 class Processing(Scaling):
@@ -30,7 +30,11 @@ class ProcessorFile(Stored):
 def describe(folder: Path, options: Options) -> Description:
     if options.base_model:
         raise LoadError("--base-model is for LeRobot's checkpoints of GR00T, and this one is NVIDIA's")
-    architecture, path = read_json(folder / "config.json", Architecture), folder / "processor_config.json"
+    architecture = read_json(folder / "config.json", Architecture)
+    # At the end of a training run, these files are in a folder of their own.
+    if not (folder / PROCESSOR).exists() and (folder / "processor").is_dir():
+        folder /= "processor"
+    path = folder / PROCESSOR
     content = read_json(path, ProcessorFile).processor_kwargs
     processing = validate(content, Processing, str(path))
     statistics = read_json(folder / "statistics.json", dict[str, Any])
@@ -49,10 +53,10 @@ def describe(folder: Path, options: Options) -> Description:
     if not modalities.video or (ticks := modalities.video.delta_indices) != sorted({*ticks}) or ticks[-1]:
         raise LoadError(f"{path}: {tag} needs cameras, whose delta_indices rise and end at 0")
 
+    # Without a target, the other sizes that are absent take their defaults too.
     stated = {key: value for key, value in content.items() if value is not None}
-    images = validate({"image_crop_size": None} | stated, Images, str(path))
-    if "image_target_size" not in stated and not (images.shortest_image_edge and images.crop_fraction):
-        raise LoadError(f"{path} needs image_target_size, or shortest_image_edge and crop_fraction")
+    crop = {"image_crop_size": None} if "image_target_size" in stated else {}
+    images = validate(crop | stated, Images, str(path))
     keys, size = modalities.video.modality_keys, images.image_target_size
     cameras = [Camera((f"observation.images.{key}", f"video.{key}"), size) for key in keys]
     past = [

@@ -58,10 +58,8 @@ class Vision:
             q, (k, v) = ops.rotary_qkv(stream, qkv, layout.angles, cache, self.origin), cache.chunk(2, 2)
             return ops.attend(q, k, v)
 
-        stream, tapped = (
-            ops.add_linear_centered(layout.positions, patches, self.embedding, first.scale[0]),
-            [],
-        )
+        stream = ops.add_linear_centered(layout.positions, patches, self.embedding, first.scale[0])
+        tapped = []
         for index in range(self.sizes.vision.depth)[:depth]:
             stream = self.blocks.run(index, stream, attend)
             if index in self.taps:

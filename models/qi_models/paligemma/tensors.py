@@ -69,10 +69,8 @@ TINY = Backbone(
 def measure_gemma(ruler: Ruler, prefix: str) -> DecoderSizes:
     # The expert reads the language model's keys layer by layer, so the two share these sizes.
     depth = max(ruler.count(f"{tower}.layers") for tower in (LANGUAGE, EXPERT))
-    head_dim, gate = (
-        ruler.size(f"{LANGUAGE}.layers.0.self_attn.k_proj", 0),
-        f"{prefix}.layers.0.mlp.gate_proj",
-    )
+    head_dim = ruler.size(f"{LANGUAGE}.layers.0.self_attn.k_proj", 0)
+    gate = f"{prefix}.layers.0.mlp.gate_proj"
     return DecoderSizes(depth, ruler.size(gate, 1), ruler.size(gate, 0), QUERY_HEADS, head_dim)
 
 

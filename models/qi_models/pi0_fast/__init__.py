@@ -72,10 +72,8 @@ def _open_openpi(folder: Path, options: Options) -> Model:
         cameras.insert(place, BLACK)
     inner = replace(inner, signature=replace(inner.signature, cameras=tuple(cameras)))
     code = read_code(folder, OPENPI_CODE, inner.tokenizer, OPENPI_SKIPPED, options)
-    writing, format = (
-        Writing(OPENPI_TOKENS, code.stop, skipped=1),
-        "openpi JAX" + " with LoRA" * tensors.has_lora,
-    )
+    writing = Writing(OPENPI_TOKENS, code.stop, skipped=1)
+    format = "openpi JAX" + " with LoRA" * tensors.has_lora
     return _model(tensors, sizes, inner, code, writing, options, format)
 
 

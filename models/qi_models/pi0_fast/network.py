@@ -78,10 +78,8 @@ class FastNetwork:
         return {"vision": vision, "language": language, "token": token}
 
     def _choose(self, stream: Stream, inputs: Mapping[str, Tensor]) -> Tensor:
-        logits, forced = (
-            self.ops.linear(stream, self.head())[0, 0],
-            inputs["forced"].index_select(0, self.count),
-        )
+        logits = self.ops.linear(stream, self.head())[0, 0]
+        forced = inputs["forced"].index_select(0, self.count)
         best = logits.argmax(0, keepdim=True)
         self.token.copy_(torch.where(forced > 0, forced - 1, best))
         row = torch.cat([(best * (forced == 0)).float(), logits[:: len(logits) // LOGITS][:LOGITS].float()])
