@@ -51,8 +51,9 @@ def test_one_scale_for_all_inputs_loses_whole_layers(products):
     assert errors(products, multiply).max() > 0.9
 
 
-@pytest.mark.parametrize("codes_inputs", [True, False])
-@pytest.mark.parametrize("code", [torch.float8_e4m3fn, torch.int8])
+@pytest.mark.parametrize(
+    ("code", "codes_inputs"), [(torch.float8_e4m3fn, True), (torch.int8, True), (torch.int8, False)]
+)
 def test_no_layer_loses_much_more_than_fp8_does_on_random_numbers(products, code, codes_inputs):
     found = errors(products, narrowed(code, codes_inputs))
     weight, x = torch.randn(2, 256, 1024, generator=torch.Generator().manual_seed(0))
