@@ -59,9 +59,7 @@ def main(folder: Path) -> None:
         actions |= {(name, precision): run()["actions"] for name, run in runs.items()}
         turns = [[seconds(run) for run in runs.values()] for _ in range(TURNS)]
         for name, (wall, cpu) in zip(runs, np.median(turns, 0), strict=True):
-            print(
-                f"{name} in {precision}: {wall:.2f} s, {cpu:.2f} s of CPU time, on {torch.get_num_threads()} threads"
-            )
+            print(f"{name} in {precision}: {wall:.2f} s, and {cpu:.2f} s of CPU time")
     for (name, precision), chunk in actions.items():
         print(
             f"{name} in {precision} is off by at most {np.abs(chunk - actions['LeRobot', 'fp32']).max():.2g}"

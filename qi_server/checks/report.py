@@ -78,9 +78,7 @@ def _run_checks(policy: Policy, plan: Plan) -> list[Comparison]:
         if plan.uncached:
             results.append(measure_cache(model, plan.uncached, policy.engine, cases))
     if is_plain(policy.backend):
-        own = own.noting(
-            "On a CPU in fp32 both sides run torch's own operations, so this shows little."
-        )
+        own = own.noting("On a CPU in fp32 both sides run torch's own operations, so this shows little.")
     return [own, *results]
 
 

@@ -167,7 +167,7 @@ def test_every_graph_is_known_before_the_first_request(family):
 
 @each_family
 def test_reading_a_layer_at_a_time_changes_nothing(family):
-    policy = load(family)
+    policy = load(family, kernels="portable")
     calls = learned(policy)[:2]
     assert np.array_equal(
         run_calls(plain_engine(policy, torch.float32), calls), run_calls(policy.engine, calls)
@@ -274,7 +274,7 @@ def test_graphs_equal_eager_runs(on_gpu, monkeypatch):
 @pytest.mark.gpu
 def test_once_ready_nothing_is_launched_captured_or_allocated(on_gpu, monkeypatch):
     allocations = torch.cuda.memory_stats()["allocation.all.allocated"]
-    monkeypatch.setattr(on_gpu.backend.ops, "_launch", None)
+    monkeypatch.setattr(on_gpu.backend.ops, "launch", None)
     monkeypatch.setattr(torch.cuda.CUDAGraph, "capture_begin", None)
     learned(on_gpu)
     assert torch.cuda.memory_stats()["allocation.all.allocated"] == allocations

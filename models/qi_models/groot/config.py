@@ -9,6 +9,7 @@ from qi_models.robot import Count, Name
 
 COSMOS = "nvidia/Cosmos-Reason2-2B"
 Index = Annotated[int, Field(ge=0)]
+Pixels = Annotated[int, Field(ge=1, le=1024**2)]
 Lowered = BeforeValidator(lambda value: value.lower().replace("+", "_") if isinstance(value, str) else value)
 Table = list[FiniteFloat] | list[list[FiniteFloat]]
 """For each value, or for each time step and value."""
@@ -63,7 +64,7 @@ class Backbone(Stored):
 
 
 class Area(Stored):
-    shortest_edge: PositiveInt = 256**2
+    shortest_edge: Pixels = 256**2
     """In spite of its name, the least number of pixels."""
 
 
@@ -74,7 +75,7 @@ class QwenImages(Stored):
     """Qwen3-VL's preprocessor_config.json."""
 
     size: Area = Area()
-    min_pixels: PositiveInt | None = None
+    min_pixels: Pixels | None = None
     image_mean: Halves = Field([])
     image_std: Halves = Field([])
 
