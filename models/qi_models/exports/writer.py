@@ -174,7 +174,7 @@ class _WeightFile:
                 self._offsets[digest],
                 tensor.nbytes,
                 tensor.dtype,
-                shape=ir.Shape(tensor.shape.dims),
+                shape=ir.Shape(data.shape or ()),
                 name=name,
             )
         ir.save(model, path)
