@@ -4,6 +4,7 @@ import pytest
 import torch
 from typer.testing import CliRunner
 
+from qi_kernels.ops import Ops
 from qi_models.interface import Options
 from qi_models.pi.network import Variant
 from qi_models.registry import open_model
@@ -48,7 +49,7 @@ def test_prompts_have_the_shapes_token_count():
 
 def test_work_of_a_full_model_follows_from_its_sizes():
     model = open_model("random:pi05", Options(preset="libero", steps=1))
-    work = count_work(model, Variant(2, 16), torch.bfloat16)
+    work = count_work(model, Variant(2, 16), Ops(torch.device("meta"), torch.bfloat16))
     layer = 2048 * (2560 + 2048 + 3 * 16384)
     attention = 4 * 528 * 528 * 2048
     expected = 17 * (2 * 528 * layer + attention) + 2 * 528 * 2048 * 512
