@@ -11,7 +11,6 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
-import torch
 from lerobot.policies.factory import get_policy_class, make_policy_config, make_pre_post_processors
 from lerobot_recordings import IMAGES, STATE, features, statistics_for
 from record_smolvla import stand_ins
