@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from qi_server.evaluation.metaworld import PLAIN_CAMERA, PROMPTS, STATE, MetaWorld
 
 SEED = 2**32
-"""Above every seed that `qi eval` takes, so that it never meets these scenes."""
+"""Not one that `qi eval` takes."""
 SIDE, HORIZON, MAX_FRAMES = 112, 20, 24
 
 

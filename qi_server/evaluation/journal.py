@@ -1,6 +1,7 @@
 """The episodes finished so far, as lines of JSON, from which an interrupted evaluation resumes."""
 
 import json
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -38,27 +39,33 @@ class Journal:
         self.path, self.outcomes = path, dict[tuple[str, int], Outcome]()
         with self._errors():
             path.parent.mkdir(parents=True, exist_ok=True)
-            lines = path.read_text("utf-8-sig").split("\n") if path.exists() else []
-            if any(lines):
-                self._read(lines, heading)
-            # Written afresh, without the line that an interruption may have cut short.
-            kept = [heading.model_dump_json() + "\n", *map(_line, self.outcomes.values())]
-            (draft := path.with_name(f"{path.name}.new")).write_text("".join(kept), "utf-8")
-            draft.replace(path)
+            saved = path.read_bytes() if path.exists() else b""
+            if saved:
+                self._resume(saved, heading)
+            else:
+                self._append(heading.model_dump_json())
 
     def add(self, outcome: Outcome) -> None:
         self.outcomes[outcome.task, outcome.episode] = outcome
-        with self._errors(), self.path.open("a", encoding="utf-8") as file:
-            file.write(_line(outcome))
+        with self._errors():
+            self._append(json.dumps(outcome._asdict()))
 
-    def _read(self, lines: list[str], heading: Heading) -> None:
-        if difference := Heading.model_validate_json(lines[0]).difference(heading):
+    def _resume(self, saved: bytes, heading: Heading) -> None:
+        first, *lines = saved.decode("utf-8-sig").split("\n")
+        if difference := Heading.model_validate_json(first).difference(heading):
             raise LoadError(
                 f"{self.path} is from a run with {difference}: delete it, or name other --results"
             )
-        whole = lines[1:] if lines[-1].endswith("}") else lines[1:-1]
-        for outcome in map(TypeAdapter(Outcome).validate_json, filter(str.strip, whole)):
+        if saved.endswith(b"}"):
+            self._append("")
+        elif lines and (cut_short := lines.pop()):
+            os.truncate(self.path, len(saved) - len(cut_short.encode()))
+        for outcome in map(TypeAdapter(Outcome).validate_json, filter(str.strip, lines)):
             self.outcomes[outcome.task, outcome.episode] = outcome
+
+    def _append(self, line: str) -> None:
+        with self.path.open("a", encoding="utf-8") as file:
+            file.write(f"{line}\n")
 
     @contextmanager
     def _errors(self) -> Iterator[None]:
@@ -68,7 +75,3 @@ class Journal:
             raise LoadError(f"{self.path}: {error.strerror}; name other --results") from error
         except (UnicodeError, ValidationError) as error:
             raise LoadError(f"{self.path} is not what qi eval writes: UTF-8 results, version 1") from error
-
-
-def _line(outcome: Outcome) -> str:
-    return json.dumps(outcome._asdict()) + "\n"

@@ -120,11 +120,14 @@ def test_results_of_other_rules_or_weights_are_never_mixed_in(url, tmp_path):
         first.run(results, tmp_path, "tiny")
 
 
-def test_results_read_the_same_after_an_editor_and_other_files_are_left_alone(tmp_path):
+def test_results_survive_an_editor_and_a_cut_and_other_files_are_left_alone(tmp_path):
     path, heading = tmp_path / "results.jsonl", Heading(conditions={"prompt": "Tasse é"}, chunk=[[1.0]])
     Journal(path, heading).add(outcome := Outcome("cup", 0, True, 3))
     path.write_bytes(b"\xef\xbb\xbf" + path.read_bytes().replace(b"\n", b"\r\n").strip())
-    assert list(Journal(path, heading).outcomes.values()) == [outcome]
+    Journal(path, heading).add(second := Outcome("cup", 1, False, 6))
+    path.write_bytes(path.read_bytes() + b'{"task": "cu')
+    Journal(path, heading).add(third := Outcome("cup", 2, True, 4))
+    assert list(Journal(path, heading).outcomes.values()) == [outcome, second, third]
     for other in (b"my notes", b"\xff\xfe{", path.read_bytes().replace(b'"qi_eval":1', b'"qi_eval":2')):
         path.write_bytes(other)
         with pytest.raises(LoadError, match="not what qi eval writes"):
