@@ -11,7 +11,7 @@ from typer import Argument, Option
 from qi_models.errors import LoadError
 from qi_server.logs import start_logging
 
-Model = Annotated[str, Argument(help="A folder, a .pt file, a hub id, gs://..., or random:FAMILY.")]
+Model = Annotated[str, Argument(help="A folder, a .pt file, a hub id, gs://..., demo, or random:FAMILY.")]
 Config = Annotated[Path | None, Option(help="A TOML file of settings.")]
 Preset = Annotated[
     str | None,
