@@ -32,7 +32,7 @@ def open_export(folder: Path, options: Options) -> Model:
     def build(ops: Ops, resident: bool = True, on_read: Callable[[int, int], None] | None = None) -> Network:
         if not resident:  # That is the plain path, which checks hold the served one to.
             return source.build(ops, resident, on_read)
-        if (ops.device.type, ops.dtype) != ("cpu", torch.float32):
+        if (ops.device.type, ops.dtype, ops.code) != ("cpu", torch.float32, None):
             raise LoadError(
                 "an ONNX export takes --device cpu, in fp32; --onnx-provider picks the accelerator"
             )
