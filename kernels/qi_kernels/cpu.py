@@ -65,7 +65,8 @@ class CpuOps(Ops):
             end = int(limits[-1])
             mask = torch.arange(end) < limits.repeat_interleave(shared)[:, None]
         rows = q.unflatten(2, (-1, shared)).transpose(1, 2).flatten(2, 3)
-        mixed = F.scaled_dot_product_attention(rows, *(t[:, :end].transpose(1, 2) for t in (k, v)), mask)
+        k, v = (t[:, :end].transpose(1, 2) for t in (k, v))
+        mixed = F.scaled_dot_product_attention(rows, k, v, mask)
         return mixed.unflatten(2, (tokens, shared)).transpose(1, 2).flatten(2)
 
 
