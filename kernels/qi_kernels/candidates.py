@@ -51,7 +51,9 @@ def candidates(site: Site, gpu: Gpu) -> list[Tactic]:
 
 def _whole_rows(site: Site, gpu: Gpu) -> list[Tactic]:
     """With SMs to spare, many warps share a row. Otherwise many rows share an SM."""
-    each = (4, 8, 16) if site.rows <= 2 * gpu.sms else (16, 32, 8, 64)
+    each = [16, 32, 8] if gpu.sms >= LARGE_GPU_SMS else [64, 32]
+    if site.rows <= 2 * gpu.sms:
+        each = [4, 8, 16]
     counts = (min(max(site.width // (32 * elements), 1), 16) for elements in each)
     return [Tactic("portable", warps=warps) for warps in dict.fromkeys(counts)]
 
@@ -96,7 +98,7 @@ def _portable(site: Site, gpu: Gpu) -> list[Tactic]:
     if site.rows > FEW_ROWS:
         tiles = [(64, 128, 4, 4), (128, 128, 4, 3), (128, 128, 8, 3), (64, 128, 4, 3)]
         if site.input_bytes == 1:
-            tiles = [(128, 128, 4, 3), (64, 128, 4, 3), (64, 128, 4, 4), (128, 128, 8, 3)]
+            tiles = [(64, 128, 4, 3), (128, 128, 4, 3), (64, 128, 4, 4), (128, 128, 8, 3)]
         depth, short = 64 * max(1, 2 // site.input_bytes), 16 * (site.rows % 64 == 16)
         return [CUBLAS, *(Tactic("portable", r, c, depth, 1, w, s, short=short) for r, c, w, s in tiles)]
     if site.depth < 512:
@@ -106,8 +108,8 @@ def _portable(site: Site, gpu: Gpu) -> list[Tactic]:
     tiles = [(64, 64, 1, 5), (64, 256, 1, 4), (32, 256, 1, 3), (64, 128, 2, 4)]
     if site.weight_bytes == 1:
         # Wide tiles, because each reads all the inputs, which weigh as much as 32 columns.
-        splits = min(cdiv(2 * gpu.sms, cdiv(site.width, 128)), site.depth // 256)
-        tiles = [(128, 128, splits, 4), (64, 128, 1, 4), (64, 256, 1, 4), (32, 256, 1, 3)]
+        splits = min(cdiv(4 * gpu.sms, cdiv(site.width, 128)), site.depth // 256, max(4, gpu.sms // 16))
+        tiles = [(128, 128, splits, 3), (128, 256, splits, 2), (64, 128, 1, 4), (32, 256, 1, 3)]
     rows = next_power_of_2(site.rows)
     return [*(Tactic("portable", rows, c, d, splits, stages=s) for c, d, splits, s in tiles), CUBLAS]
 

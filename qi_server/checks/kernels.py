@@ -76,7 +76,9 @@ def _compare(
     errors = [
         worst_chunk(chunk[None], expected[None]) for chunk, expected in zip(actions, exact, strict=True)
     ]
-    return replace(result, error=np.median(errors, 0), note=CODED_NOTE)
+    # Random weights were trained on no range, and their actions may be many times the size of the stated one.
+    size = max(1.0, float(np.sqrt(np.square(exact).mean()))) if model.random else 1.0
+    return replace(result, error=np.median(errors, 0), limit=size * result.limit, note=CODED_NOTE)
 
 
 def _judge(

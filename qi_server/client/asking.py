@@ -21,7 +21,7 @@ from qi_server import wire
 from qi_server.client.common import CaFile, Refused, headers, tls_context
 from qi_server.framing import MASK_BYTES, apply_mask, frame_header
 
-POLL_SECONDS, NAP_SECONDS = 0.25, 1e-4
+POLL_SECONDS, NAP_SECONDS, SPIN_SECONDS = 0.25, 1e-4, 1e-3
 FD_SETSIZE = 1024
 """`select` takes no higher descriptor, and `poll` no timeout under a millisecond."""
 
@@ -35,6 +35,7 @@ class Connection:
         )
         self._stream, self._protocol, self._packer = stream, protocol, wire.Packer()
         self._frames: deque[Frame] = deque()
+        self._last_wait = 0.0
         self.metadata = self._exchange()
 
     def infer(self, observation: Mapping[str, Any]) -> dict[str, Any]:
@@ -87,10 +88,16 @@ class Connection:
         return self._frames.popleft()
 
     def _poll(self) -> None:
-        """Short naps keep the core out of deep sleep, from which it would wake late and with cold caches."""
-        end = perf_counter() + self._poll_seconds
-        while perf_counter() < end and not select([self._stream], (), (), NAP_SECONDS)[0]:
-            pass
+        """Short naps keep the core out of deep sleep, from which it would wake late and with cold caches.
+
+        Around the time at which the last reply came, it does not even nap.
+        """
+        start = perf_counter()
+        while (waited := perf_counter() - start) < self._poll_seconds:
+            nap = 0 if abs(waited - self._last_wait) < SPIN_SECONDS else NAP_SECONDS
+            if select([self._stream], (), (), nap)[0]:
+                break
+        self._last_wait = waited
 
     def _flush(self) -> None:
         for data in self._protocol.data_to_send():

@@ -1,4 +1,4 @@
-"""Compiles full-size pi models' kernels for one GPU, without it. Prints each kernel's shared memory."""
+"""Compiles full-size models' kernels for one GPU, without it. Prints each kernel's shared memory."""
 
 import json
 import sys
@@ -10,6 +10,7 @@ from triton.backends.compiler import GPUTarget
 
 from qi_kernels.device import Gpu
 from qi_kernels.tuned import TunedOps
+from qi_models.fastwam import network as fastwam
 from qi_models.interface import Options
 from qi_models.pi.network import Variant
 from qi_models.registry import open_model
@@ -28,14 +29,20 @@ triton.runtime.driver.set_active(
         get_current_stream=lambda device: 0,
     )
 )
-ops = OwnKernels(torch.device("meta"), torch.bfloat16, gpu)
-ops.compiled = []
-for name in ("random:pi05", "random:pi0"):
-    network = open_model(name, Options(preset="libero", steps=1)).build(ops)
+# Between them they use every kernel. Other families add only shapes.
+code, compiled = torch.float8_e4m3fn if gpu.capability >= 89 else torch.int8, []
+for name, variant, its_code in (
+    ("pi0", Variant(2, 16), None),
+    ("pi05", Variant(2, 16), None),
+    ("fastwam", fastwam.Variant(48), code),
+):
+    ops = OwnKernels(torch.device("meta"), torch.bfloat16, gpu, its_code)
+    ops.compiled = compiled
+    network = open_model(f"random:{name}", Options(preset="libero", steps=1)).build(ops)
     inputs = {
         key: torch.empty(shape, dtype=kind, device="meta") for key, (shape, kind) in network.buffers.items()
     }
     value = torch.empty(1024, dtype=torch.uint8, device="meta")
-    for stage in network.stages(inputs, Variant(2, 16), brief=True).values():
+    for stage in network.stages(inputs, variant, brief=True).values():
         value = stage(value)
-print(json.dumps(list({(k.src.fn.module.split("gpu.")[1], k.metadata.shared) for k in ops.compiled})))
+print(json.dumps(list({(k.src.fn.module.split("gpu.")[1], k.metadata.shared) for k in compiled})))

@@ -40,7 +40,7 @@ def test_kernels_compile_and_fit(name):
     ]
     kernels = json.loads(subprocess.run(command, env=environment, stdout=subprocess.PIPE, check=True).stdout)
 
-    expected = {"patchify", "matmul", "attention", "flow"}
+    expected = {"patchify", "matmul", "joins", "attention", "flow", "pixels"}
     if name == "H100" and triton.__version__.startswith(GLUON_RELEASE):
         expected |= {f"hopper.{module}" for module in ("attention", "registers", "resident", "streaming")}
     assert {module for module, _ in kernels} == expected
@@ -54,6 +54,7 @@ def test_every_shape_has_a_candidate(name):
     for count, rows in product((8, sms), (16, 32, 48, 64, 80, 272, 1232)):
         sites = [Site(kind, rows, width, depth) for kind, width, depth in product(kinds, sizes, sizes)]
         sites += [Site("attention", rows, dim, 600, 1, shared) for dim, shared in ((72, 1), (256, 8))]
+        sites += [site._replace(weight_bytes=1, input_bytes=size) for site in sites[:-2] for size in (1, 2)]
         for site in sites:
             found = candidates(site, Gpu(name, capability, count, kib * 1024))
             assert found and all(tactic.stages >= 2 for tactic in found if site.kind != "attention"), site

@@ -67,18 +67,24 @@ class FastNetwork:
             )
             for state in (self.output, self.finished, self.count):
                 state.zero_()
-            return self._choose(self.language.enter(last, len(self.language.layers)), inputs)
+            logits = self._logits(self.language.enter(last, len(self.language.layers)))
+            self._choose(logits, inputs)
+            return logits if brief else self.output
 
         def token(_: Tensor) -> Tensor:
             start, cache = (length + self.count - 1).int(), self.cache[:, :, : self._positions(variant)]
             context = Context(cache, self.later_angles, Span(start), Span(start, 1))
             stream = self.language.enter(self.inputs.read(self.token[None]))
-            return self._choose(self.language(stream, context, depth), inputs)
+            logits = self._logits(self.language(stream, context, depth))
+            # Tuning compares one run with the next, so it must not move on.
+            return logits if brief else self._choose(logits, inputs)
 
         return {"vision": vision, "language": language, "token": token}
 
-    def _choose(self, stream: Stream, inputs: Mapping[str, Tensor]) -> Tensor:
-        logits = self.ops.linear(stream, self.head())[0, 0]
+    def _logits(self, stream: Stream) -> Tensor:
+        return self.ops.linear(stream, self.head())[0, 0]
+
+    def _choose(self, logits: Tensor, inputs: Mapping[str, Tensor]) -> Tensor:
         forced = inputs["forced"].index_select(0, self.count)
         best = logits.argmax(0, keepdim=True)
         self.token.copy_(torch.where(forced > 0, forced - 1, best))
