@@ -171,7 +171,7 @@ def test_attend(tuned, tokens, heads, key_heads, dim, keys, lengths, lead, causa
 
 @pytest.mark.parametrize(
     ("batch", "tokens", "heads", "dim", "keys"),
-    [(2, 20, 24, 24, 80), pytest.param(1, 32, 24, 128, 144, marks=gpu)],
+    [(2, 20, 3, 96, 80), pytest.param(1, 32, 24, 128, 144, marks=gpu)],
 )
 def test_attend_counted(tuned, batch, tokens, heads, dim, keys):
     log_counts = (draw(17, batch, keys) * 2).round().abs().log()
