@@ -46,6 +46,7 @@ class PolicySettings(BaseModel):
     device: Literal["auto", "cpu", "cuda"] = "auto"
     precision: Literal["fp32", "bf16", "fp16", "fp8", "int8"] | None = None
     steps: Annotated[int, Field(ge=1, le=100)] | None = None
+    max_batch: Annotated[int, Field(ge=1, le=256)] = 1
     optional_cameras: list[str] = []
     lerobot_version: Literal["0.4", "0.5"] | None = None
     statistics: str | None = None
