@@ -18,6 +18,7 @@ FUSED: dict[Activation, tuple[str, str]] = {
     "exact_gelu": ("gelu", "none"),
     "silu": ("swish", ""),
     "relu": ("relu", ""),
+    "sigmoid": ("sigmoid", ""),
 }
 
 

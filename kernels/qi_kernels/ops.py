@@ -13,6 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from qi_kernels.delta import DeltaRule, Memory, gated_delta
 from qi_kernels.eight_bit import GROUP, Coded, encode, hadamard
 from qi_kernels.frames import Canvas, resize
 
@@ -20,13 +21,14 @@ NORM_EPSILON = 1e-6
 PIXEL_EPSILON = 1e-20
 SMALLEST_NARROWED = 128
 """A matrix with a shorter side is an entry or an exit: it costs little, and its errors count in full."""
-Activation = Literal["none", "gelu", "exact_gelu", "silu", "relu"]
+Activation = Literal["none", "gelu", "exact_gelu", "silu", "relu", "sigmoid"]
 ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "none": lambda x: x,
     "gelu": partial(F.gelu, approximate="tanh"),
     "exact_gelu": F.gelu,
     "silu": F.silu,
     "relu": F.relu,
+    "sigmoid": torch.sigmoid,
 }
 
 
@@ -77,6 +79,9 @@ class Span(NamedTuple):
 
     starts: Tensor
     offset: int = 0
+
+    def first(self, batch: int) -> "Span":
+        return Span(self.starts[:batch], self.offset)
 
 
 class Ops:
@@ -242,6 +247,17 @@ class Ops:
         queries, k, v = (t.float().transpose(1, 2) for t in (q.scaled.unflatten(-1, k.shape[-2:]), k, v))
         mixed = F.scaled_dot_product_attention(queries, k, v, log_counts[:, None, None])
         return mixed.transpose(1, 2).flatten(2).to(self.dtype)
+
+    def gated_delta(
+        self, x: Tensor, rule: DeltaRule, memory: Memory | None = None, lengths: Tensor | None = None
+    ) -> Tensor:
+        """Gated DeltaNet, from its joined projections to the input of its last.
+
+        A row of `x` has the queries, keys, values and gates, each head's strength, each head's fade, and any
+        padding. With `lengths`, `memory` is left as it is after so many tokens, and later rows mean nothing.
+        Without, `x` is one more token after `memory`.
+        """
+        return gated_delta(x, rule, memory, lengths)
 
     def convolve(
         self,

@@ -188,6 +188,8 @@ def _activation(x, P: tl.constexpr, DTYPE: tl.constexpr):
         x = _times_sigmoid(x, 0.5 * x, DTYPE)
     elif P.activation == "relu":
         x = tl.where(x < 0, 0.0, x)  # A maximum would hide a NaN.
+    elif P.activation == "sigmoid":
+        x = tl.sigmoid(x)
     return x
 
 
