@@ -2,10 +2,12 @@
 
 from collections.abc import Sequence
 from functools import partial
+from itertools import product
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
 from qi_kernels.graphs import capture
 from qi_models.interface import Call, Floats, Network, Stage, TokenNetwork, Variant
@@ -26,37 +28,55 @@ class Warm(NamedTuple):
 
 
 class Engine:
-    def __init__(self, network: Network, backend: Backend, max_frames: int, slots: int = 1) -> None:
+    def __init__(
+        self, network: Network, backend: Backend, max_frames: int, slots: int = 1, max_batch: int = 1
+    ) -> None:
+        """Each call of `slots` batches has a slot. The first `slots` of those take frames of any size."""
         self.network, self.backend = network, backend
-        self.graphs: dict[Variant | Warm, torch.cuda.CUDAGraph] = {}
+        self.batch_sizes = sorted({max_batch, *(2**power for power in range(max_batch.bit_length()))})
+        self.batch = 1
+        """How many calls were last loaded."""
+        self.graphs: dict[tuple[Variant | Warm, int], torch.cuda.CUDAGraph] = {}
         self.is_polled = False
         """Whether `launch` and `is_done` do the work between them. Neither then waits for the device."""
-        block = Block(network, max_frames)
-        memory = torch.empty(block.size, dtype=torch.uint8, device=backend.ops.device)
+        block = self.block = Block(network, max_frames)
+        size = max(block.size, max_batch * block.lane_size)
+        memory = self.memory = torch.empty(size, dtype=torch.uint8, device=backend.ops.device)
         ahead_bytes = max_frames * AHEAD_BYTES if backend.gpu and slots > 1 else 0
         self.slots = [Slot(block, memory, ahead_bytes) for _ in range(slots)]
+        self.slots += [Slot(block, memory, 0, is_small=True) for _ in range(slots * (max_batch - 1))]
         self._is_launched = False
-        self.inputs, self.frames = block.views(memory), memory[block.frames_start :]
         writer = network if isinstance(network, TokenNetwork) else None
         shape = writer.output.shape if writer else network.buffers["noise"][0]
-        self._output = torch.empty(shape, pin_memory=bool(backend.gpu))
+        self._output = torch.empty(max_batch, *shape[1:], pin_memory=bool(backend.gpu))
         self._tokens = TokenLoop(writer, self._output) if writer else None
-        self._token_graphs: dict[Variant | Warm, torch.cuda.CUDAGraph] = {}
+        self._token_graphs: dict[tuple[Variant | Warm, int], torch.cuda.CUDAGraph] = {}
         self._host_output = self._output.numpy()
 
-    def upload(self, call: Call) -> None:
-        """For a caller that has the engine to itself."""
-        self.slots[0].write(call)
-        self.load(self.slots[0])
+    @property
+    def inputs(self) -> dict[str, Tensor]:
+        return self.block.views(self.memory, self.batch)
 
-    def load(self, slot: Slot) -> None:
-        self._is_launched = False
-        slot.upload()
+    @property
+    def frames(self) -> Tensor:
+        return self.block.frames(self.memory, self.batch)
+
+    def upload(self, *calls: Call) -> None:
+        """For a caller that has the engine to itself."""
+        for slot, call in zip(self.slots, calls, strict=False):
+            slot.write(call)
+        self.load(*self.slots[: len(calls)])
+
+    def load(self, *slots: Slot) -> None:
+        """As many as one of `batch_sizes`. If there are several, each `fits_lane`."""
+        self.batch, self._is_launched = len(slots), False
+        for lane, slot in enumerate(slots):
+            slot.upload(lane)
 
     def launch(self, variant: Variant | Warm) -> None:
         """Starts the graph, if there is one, so that the next `run` only has to wait for it."""
         if self.graphs:
-            self.graphs[variant].replay()
+            self.graphs[variant, self.batch].replay()
             self._is_launched = True
 
     def is_done(self) -> bool:
@@ -64,7 +84,10 @@ class Engine:
         return self.backend.stream.query()
 
     def run(self, variant: Variant | Warm) -> Floats:
-        """The network's output for what was last uploaded."""
+        """The network's output for the one call that was last loaded."""
+        return self.run_batch(variant)[0]
+
+    def run_batch(self, variant: Variant | Warm) -> Floats:
         if not self.graphs:
             self.run_eagerly(variant)
             if self._tokens:
@@ -73,10 +96,10 @@ class Engine:
             self.launch(variant)
         self._is_launched = False
         if self._tokens and self.graphs:
-            self._tokens.replay(self._token_graphs[variant])
+            self._tokens.replay(self._token_graphs[variant, self.batch])
         elif self.backend.gpu:
             self.backend.stream.synchronize()
-        return self._host_output[0].copy()
+        return self._host_output[: self.batch].copy()
 
     def run_eagerly(self, variant: Variant | Warm) -> None:
         """What runs once for each observation."""
@@ -86,7 +109,7 @@ class Engine:
         if self._tokens:
             self._tokens.report()
         else:
-            self._output.copy_(value, non_blocking=True)
+            self._output[: self.batch].copy_(value, non_blocking=True)
 
     def _add_token(self, variant: Variant | Warm) -> None:
         assert self._tokens
@@ -100,41 +123,45 @@ class Engine:
         return list(self.network.stages(inputs, variant).values())
 
     def tune(self, samples: Sequence[Call], cache_dir: Path, seconds: float, report: Report) -> None:
+        """Lone calls get `seconds`, and the larger batches as much between them."""
         from qi_kernels.tuned import TunedOps
         from qi_kernels.tuning import TacticCache, Tuner
 
-        ops = self.backend.ops
+        ops, sizes = self.backend.ops, self.batch_sizes
         assert isinstance(ops, TunedOps)
         cache = TacticCache(ops, cache_dir)
-        tuner = Tuner(ops, cache, seconds)
-        for index, call in enumerate(samples):
-            report("Tuning kernels", index, len(samples))
-            self.upload(call)
-            value = self.frames
-            for stage in self.network.stages(self.inputs, call.variant, brief=True).values():
-                tuner.tune(partial(stage, value))
-                value = stage(value)
-            self.backend.stream.synchronize()
+        for turn, batch in enumerate(sizes):
+            tuner = Tuner(ops, cache, seconds / (len(sizes) - 1) if turn else seconds)
+            for index, call in enumerate(samples):
+                report("Tuning kernels", turn * len(samples) + index, len(sizes) * len(samples))
+                self._upload_copies(call, batch)
+                value = self.frames
+                for stage in self.network.stages(self.inputs, call.variant, brief=True).values():
+                    tuner.tune(partial(stage, value))
+                    value = stage(value)
+                self.backend.stream.synchronize()
         cache.save()
 
     def capture(self, samples: Sequence[Call], report: Report, warm: bool = False) -> None:
-        graph = None
-        for call in samples if warm else ():
-            self.upload(call)
+        # The largest goes first, so that the others fit into its working memory.
+        largest_first = sorted(samples, key=lambda call: call.variant, reverse=True)
+        graph, cases = None, list(product(self.batch_sizes[::-1], largest_first))
+        for batch, call in cases if warm else ():
+            self._upload_copies(call, batch)
             self.run_eagerly(Warm(call.variant))  # A kernel must not first be compiled during a capture.
             self.backend.stream.synchronize()
         torch.cuda.empty_cache()
-        # The largest goes first, so that the others fit into its working memory.
-        for index, call in enumerate(sorted(samples, key=lambda call: call.variant, reverse=True)):
-            report("Capturing graphs", index, len(samples))
-            self.upload(call)
-            graph = self.graphs[call.variant] = capture(partial(self.run_eagerly, call.variant), graph)
-            if self._tokens:
-                self._token_graphs[call.variant] = capture(partial(self._add_token, call.variant), graph)
-            self.run(call.variant)
-            if warm:
-                self.graphs[Warm(call.variant)] = capture(
-                    partial(self.run_eagerly, Warm(call.variant)), graph
-                )
-                self.run(Warm(call.variant))
+        for index, (batch, call) in enumerate(cases):
+            report("Capturing graphs", index, len(cases))
+            self._upload_copies(call, batch)
+            for variant in (call.variant, Warm(call.variant))[: 1 + warm]:
+                graph = self.graphs[variant, batch] = capture(partial(self.run_eagerly, variant), graph)
+                if self._tokens:
+                    self._token_graphs[variant, batch] = capture(partial(self._add_token, variant), graph)
+                self.run_batch(variant)
         self.is_polled = not self._tokens
+
+    def _upload_copies(self, call: Call, batch: int) -> None:
+        self.slots[0].write(call)
+        assert batch == 1 or self.slots[0].fits_lane
+        self.load(*self.slots[:1] * batch)

@@ -11,9 +11,15 @@ from torch import Tensor
 from qi_kernels import frames
 from qi_models.interface import Call, Network
 
+LANE_FRAME_BYTES = 4 * 10**6
+"""For each camera: 1280x720 fits, or 640x480 as floats. A call with larger frames runs alone."""
+
 
 class Block:
-    """All inputs share one block, frames last, so that one copy uploads just the bytes in use."""
+    """All inputs share one block, frames last, so that one copy uploads just the bytes in use.
+
+    A batch has a lane for each call, which is a block with less room for frames.
+    """
 
     def __init__(self, network: Network, max_frames: int) -> None:
         self._buffers, self._starts, self.frames_start = network.buffers, {}, 0
@@ -21,21 +27,31 @@ class Block:
             self._starts[name] = self.frames_start
             self.frames_start += math.ceil(math.prod(shape) * dtype.itemsize / 256) * 256
         self.size = self.frames_start + frames.buffer_bytes(max_frames)
+        self.lane_size = self.frames_start + max_frames * LANE_FRAME_BYTES
 
-    def views(self, memory: Tensor) -> dict[str, Tensor]:
-        return {
-            name: memory[self._starts[name] :].view(dtype)[: math.prod(shape)].view(shape)
-            for name, (shape, dtype) in self._buffers.items()
-        }
+    def views(self, memory: Tensor, batch: int = 1) -> dict[str, Tensor]:
+        """For several calls, these are copies."""
+        lanes, views = self._lanes(memory, batch), {}
+        for name, (shape, dtype) in self._buffers.items():
+            values = lanes[:, self._starts[name] :].view(dtype)[:, : math.prod(shape)]
+            views[name] = values.contiguous().view(-1, *shape[1:])
+        return views
+
+    def frames(self, memory: Tensor, batch: int = 1) -> Tensor:
+        return self._lanes(memory, batch)[:, self.frames_start :]
+
+    def _lanes(self, memory: Tensor, batch: int) -> Tensor:
+        return memory[: batch * self.lane_size if batch > 1 else None].view(batch, -1)
 
 
 class Slot:
     """One call's block in pinned memory. It may be written again once that call has run."""
 
-    def __init__(self, block: Block, memory: Tensor, ahead_bytes: int) -> None:
-        """`memory` is the block that the network reads. Frames of up to `ahead_bytes` can be sent ahead."""
-        self._memory = memory
-        self._host = torch.empty(block.size, dtype=torch.uint8, pin_memory=memory.is_cuda)
+    def __init__(self, block: Block, memory: Tensor, ahead_bytes: int, is_small: bool = False) -> None:
+        """`memory` is what the network reads. Frames of up to `ahead_bytes` can be sent ahead."""
+        self._memory, self._lane_size = memory, block.lane_size
+        size = block.lane_size if is_small else block.size
+        self._host = torch.empty(size, dtype=torch.uint8, pin_memory=memory.is_cuda)
         self._start = self._end = block.frames_start
         # Through numpy: torch's CPU operations can wake its thread pool, which stalls for milliseconds.
         self._arrays = {name: view.numpy().reshape(-1) for name, view in block.views(self._host).items()}
@@ -44,7 +60,15 @@ class Slot:
         self._ahead, self._is_ahead = memory.new_empty(ahead_bytes), False
         self._stream = torch.cuda.Stream() if ahead_bytes else None
         self._copies: list[tuple[Tensor, Tensor]] = []
-        self._copies_are_for = (0, False)
+        self._copies_are_for = (0, False, 0)
+
+    @property
+    def fits_lane(self) -> bool:
+        """Whether its call can join a batch."""
+        return self._end <= self._lane_size
+
+    def holds(self, call: Call) -> bool:
+        return self._start + frames.used_bytes(call.frames) <= len(self._host)
 
     def write(self, call: Call) -> None:
         self.write_arrays(call.arrays)
@@ -71,14 +95,17 @@ class Slot:
             self._stream.synchronize()
             self._is_ahead = True
 
-    def upload(self) -> None:
+    def upload(self, lane: int = 0) -> None:
         """On the current stream."""
         # Slicing a tensor takes as long as starting the copy, and the size seldom changes.
-        if self._copies_are_for != (self._end, self._is_ahead):
-            split = self._start if self._is_ahead else self._end
-            self._copies = [(self._memory[:split], self._host[:split])]
+        if self._copies_are_for != (self._end, self._is_ahead, lane):
+            memory, split = (
+                self._memory[lane * self._lane_size :],
+                self._start if self._is_ahead else self._end,
+            )
+            self._copies = [(memory[:split], self._host[:split])]
             if self._is_ahead:
-                self._copies.append((self._memory[split : self._end], self._ahead[: self._end - split]))
-            self._copies_are_for = (self._end, self._is_ahead)
+                self._copies.append((memory[split : self._end], self._ahead[: self._end - split]))
+            self._copies_are_for = (self._end, self._is_ahead, lane)
         for target, source in self._copies:
             target.copy_(source, non_blocking=True)

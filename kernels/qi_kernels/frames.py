@@ -63,6 +63,10 @@ def buffer_bytes(frames: int) -> int:
     return HEADER_BYTES + frames * _round_up(MAX_FRAME_BYTES + MAX_TABLE_BYTES, ALIGNMENT)
 
 
+def used_bytes(frames: Sequence[Frame]) -> int:
+    return HEADER_BYTES + sum(_round_up(part.nbytes, ALIGNMENT) for frame in frames for part in frame)
+
+
 class FrameWriter:
     """A robot's frames keep their size, so the headers and filters of the last call usually still hold."""
 

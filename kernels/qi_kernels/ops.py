@@ -113,9 +113,9 @@ class Ops:
         return torch.zeros(shape, device=self.device, dtype=self.dtype)
 
     def patchify(self, frames: Tensor, count: int, canvas: Canvas) -> Tensor:
-        """Resize and pad the buffer's frames: [count, patches, patch_width], each patch in CHW order."""
-        images = torch.stack([resize(frames, index, canvas) for index in range(count)]).permute(0, 3, 1, 2)
-        patches = F.unfold(images, canvas.patch, stride=canvas.patch).transpose(1, 2)
+        """Resize and pad each request's frames: [batch * count, patches, patch_width], each patch as CHW."""
+        images = torch.stack([resize(lane, index, canvas) for lane in frames for index in range(count)])
+        patches = F.unfold(images.permute(0, 3, 1, 2), canvas.patch, stride=canvas.patch).transpose(1, 2)
         return F.pad(patches, (0, canvas.patch_width - patches.shape[-1])).to(self.dtype).contiguous()
 
     def norm(self, values: Tensor, scale: Vector, epsilon: float = NORM_EPSILON) -> Stream:

@@ -26,11 +26,12 @@ class TunedOps(Dispatch):
         return super().pack(matrix, bias)
 
     def patchify(self, frames: Tensor, count: int, canvas: Canvas) -> Tensor:
-        out = self.empty(count, canvas.patches, canvas.patch_width)
+        out = self.empty(len(frames) * count, canvas.patches, canvas.patch_width)
         views = (frames, frames.view(torch.int32), frames.view(torch.float32))
         sizes = (canvas, canvas.patch_width, next_power_of_2(canvas.patch_width))
+        grid = (canvas.patches, count, len(frames))
         self.launch(
-            patchify.patchify, (canvas.patches, count), *views, out, *sizes, num_warps=8, launch_pdl=False
+            patchify.patchify, grid, *views, frames.stride(0), out, *sizes, num_warps=8, launch_pdl=False
         )
         return out
 

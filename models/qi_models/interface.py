@@ -132,7 +132,10 @@ class Observation(NamedTuple):
 
 
 Variant = tuple[int, ...]
-"""The sizes that are fixed in a graph. One is captured for each variant."""
+"""The sizes that are fixed in a graph. One is captured for each variant.
+
+The last is room for a length that is data, so calls that differ in it alone can run under the largest.
+"""
 
 
 class Call(NamedTuple):
@@ -178,8 +181,9 @@ class Network(Protocol):
         """The shape and type of each array of a call."""
 
     def stages(self, inputs: Mapping[str, Tensor], variant: Any, brief: bool = False) -> dict[str, Stage]:
-        """The first takes the frame buffer, each other one the last one's result.
+        """The first takes the frame buffers, [batch, bytes], and each other one the last one's result.
 
+        `inputs` has the requests' arrays, joined along their first dimension.
         `brief` ones do each kind of operation, in its usual company, only a few times. They are for tuning.
         """
 
@@ -195,7 +199,7 @@ class WorldNetwork(Network, Protocol):
 
 @runtime_checkable
 class TokenNetwork(Network, Protocol):
-    """Its last stage takes no input, and adds a token to `output`. Once `finished`, it changes neither."""
+    """Its last stage takes no input, and adds a token to each request's `output` until all are `finished`."""
 
     output: Tensor
     finished: Tensor
@@ -203,11 +207,15 @@ class TokenNetwork(Network, Protocol):
 
 class Build(Protocol):
     def __call__(
-        self, ops: Ops, resident: bool = True, on_read: Callable[[int, int], None] | None = None
+        self,
+        ops: Ops,
+        resident: bool = True,
+        on_read: Callable[[int, int], None] | None = None,
+        batch: int = 1,
     ) -> Network:
         """Unless `resident`, each layer is read from the checkpoint when it runs, and dropped after.
 
-        `on_read` is told how many tensors of how many have been read.
+        `on_read` is told how many tensors of how many have been read. `batch` requests may run together.
         """
 
 

@@ -125,14 +125,20 @@ class Euler:
     ) -> Tensor:
         """`inputs` holds the `buffers`. With `steps`, it stops early, though not before a reused step."""
         steps = steps and max(steps, 1 + min(self.reused, default=0))
-        actions, committed, pulls, strides = (inputs[n] for n in ("noise", "committed", "pulls", "strides"))
+        actions, committed = inputs["noise"], inputs["committed"]
+        pulls, strides = self._by_step(inputs["pulls"]), self._by_step(inputs["strides"])
+        moments = self._by_step(inputs["moments"]) if self.clamps else None
         if self.clamps:
             actions = actions.lerp(committed, pulls[0])
         rounded = actions.to(ops.dtype)
         for step, moment in enumerate((self._warm if WARM in inputs else self)._moments[:steps]):
-            moved = velocity(rounded, step, inputs["moments"][step] if self.clamps else moment)
+            moved = velocity(rounded, step, moment if moments is None else moments[step])
             actions, rounded = ops.flow_step(actions, moved, committed, pulls[step], strides[step])
         return actions
+
+    def _by_step(self, joined: Tensor) -> Tensor:
+        """From the requests' arrays, one after another, to [steps, batch, ...]."""
+        return joined.view(-1, self.steps, *joined.shape[2:]).transpose(0, 1).contiguous()
 
     @cached_property
     def _warm(self) -> "Euler":

@@ -188,6 +188,8 @@ class Loader:
     on_read: Callable[[int, int], None] | None = None
     looped: tuple[str, ...] = ()
     """The prefixes of what runs at every step. That is kept even when the rest is not resident."""
+    batch: int = 1
+    """The most requests that run together."""
     prefix: str = ""
     seen: set[str] = field(default_factory=set)
 
@@ -241,7 +243,9 @@ def builder(
 ) -> Callable[..., T]:
     """A `Model.build` that calls `network` with a loader and the arguments."""
 
-    def build(ops: Ops, resident: bool = True, on_read: Callable[[int, int], None] | None = None) -> T:
-        return network(Loader(tensors, ops, resident, on_read, looped), *arguments)
+    def build(
+        ops: Ops, resident: bool = True, on_read: Callable[[int, int], None] | None = None, batch: int = 1
+    ) -> T:
+        return network(Loader(tensors, ops, resident, on_read, looped, batch), *arguments)
 
     return build

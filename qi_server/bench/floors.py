@@ -40,7 +40,7 @@ class _CountingOps(Ops):
         self.work: list[Work] = []
 
     def patchify(self, frames: Tensor, count: int, canvas: Canvas) -> Tensor:
-        return frames.new_empty(count, canvas.patches, canvas.patch_width, dtype=self.dtype)
+        return frames.new_empty(len(frames) * count, canvas.patches, canvas.patch_width, dtype=self.dtype)
 
     def linear(self, x: Tensor | Stream, weight: Weight, activation: Activation = "none") -> Tensor:
         inputs, width = x.scaled if isinstance(x, Stream) else x, len(weight.matrix)
@@ -71,7 +71,7 @@ def count_work(model: Model, variant: Variant, served: Ops) -> dict[str, list[Wo
         name: torch.empty(shape, dtype=kind, device=ops.device)
         for name, (shape, kind) in network.buffers.items()
     }
-    value = torch.empty(0, device=ops.device)
+    value = torch.empty(1, 0, device=ops.device)
     for name, stage in network.stages(inputs, variant).items():
         ops.work = work[name] = []
         value = stage(value)

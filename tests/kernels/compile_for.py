@@ -42,7 +42,7 @@ for name, variant, its_code in (
     inputs = {
         key: torch.empty(shape, dtype=kind, device="meta") for key, (shape, kind) in network.buffers.items()
     }
-    value = torch.empty(1024, dtype=torch.uint8, device="meta")
+    value = torch.empty(1, 1024, dtype=torch.uint8, device="meta")
     for stage in network.stages(inputs, variant, brief=True).values():
         value = stage(value)
 print(json.dumps(list({(k.src.fn.module.split("gpu.")[1], k.metadata.shared) for k in compiled})))

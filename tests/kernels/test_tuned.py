@@ -223,10 +223,10 @@ def test_patchify(side, shapes, quantized):
     if not quantized:
         images[0] = images[0].astype(np.float32) / 256
     filter = pillow_bilinear if quantized else torch_bilinear
-    buffer = np.full(frames.buffer_bytes(1), 255, np.uint8)
-    frames.FrameWriter(buffer).write(
-        [frames.Frame(image, letterbox(*image.shape[:2], side, filter)) for image in images]
-    )
+    buffer = np.full((2, frames.buffer_bytes(1)), 255, np.uint8)
+    written = [frames.Frame(image, letterbox(*image.shape[:2], side, filter)) for image in images]
+    for lane, its_frames in zip(buffer, (written, written[::-1]), strict=True):
+        assert frames.FrameWriter(lane).write(its_frames) == frames.used_bytes(written)
     buffer = torch.from_numpy(buffer).to(DEVICE)
 
     got = TunedOps(DEVICE, torch.float32, replace(ORIN, portable=True)).patchify(buffer, 3, canvas)

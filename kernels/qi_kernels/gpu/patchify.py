@@ -23,10 +23,12 @@ def _settle(total, QUANTIZED: tl.constexpr):
     return total
 
 
-@triton.jit
-def patchify(raw, ints, floats, out, C: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
-    """`raw`, `ints` and `floats` are the same buffer."""
-    patch, frame = tl.program_id(0), tl.program_id(1)
+@triton.jit(do_not_specialize=["lane_bytes"])
+def patchify(raw, ints, floats, lane_bytes, out, C: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
+    """`raw`, `ints` and `floats` are the same buffers, one for each request."""
+    patch, frame, request = tl.program_id(0), tl.program_id(1), tl.program_id(2)
+    lane = request.to(tl.int64) * lane_bytes
+    raw, ints, floats = raw + lane, ints + lane // 4, floats + lane // 4
     header = ints + frame * FIELDS
     filters, taps, pixels = floats + tl.load(header), tl.load(header + 1), tl.load(header + 2)
     row_stride, column_stride, channel_stride = tl.load(header + 3), tl.load(header + 4), tl.load(header + 5)
@@ -63,4 +65,5 @@ def patchify(raw, ints, floats, out, C: tl.constexpr, WIDTH: tl.constexpr, BLOCK
         total += _weigh(_settle(line, C.quantized), row_weight, C.quantized)
     image = _settle(total, C.quantized).to(tl.float32) / (255 if C.quantized else 1) * 2 - 1
     image = tl.where(channel < 3, tl.where(inside, image, C.pad), 0.0)
-    tl.store(out + (frame * tl.num_programs(0) + patch) * WIDTH + at, image, at < WIDTH)
+    row = (request * tl.num_programs(1) + frame) * tl.num_programs(0) + patch
+    tl.store(out + row * WIDTH + at, image, at < WIDTH)

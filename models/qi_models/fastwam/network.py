@@ -52,7 +52,7 @@ class FastWamNetwork:
             "state": ((1, 1, sizes.state_dim), torch.float32),
             **self.sampler.buffers,
         }
-        self.sources = to_patches(self.mosaic.sources()).to(ops.device)
+        self.sources = to_patches(self.mosaic.sources())[0].to(ops.device)
         self.encoder = WanEncoder(load / VAE, vae)
         self.decoder = load.hold(WanDecoder, load / VAE, vae) if decodes else None
         self.state = ops.pack(*load.affine(STATE))
@@ -65,28 +65,32 @@ class FastWamNetwork:
         self.angles = rotary_angles((horizon,), sizes.action.head_dim, ops.device)
 
         seen = self.video.present_tokens if self.kind == "base" else len(self.video.angles)
-        self.cache = self.action.new_cache(seen + horizon)
-        self.contexts = [dit.new_cache(workload.max_keys) for dit in (self.video.dit, self.action)]
+        self.cache = self.action.new_cache(seen + horizon, load.batch)
+        self.contexts = [
+            dit.new_cache(workload.max_keys, load.batch) for dit in (self.video.dit, self.action)
+        ]
 
     def stages(self, inputs: Mapping[str, Tensor], variant: Variant, brief: bool = False) -> dict[str, Stage]:
         ops, (depth, steps) = self.ops, (BRIEF_DEPTH, BRIEF_STEPS) if brief else (None, None)
-        for_video, for_actions = (Context(c, inputs["log_counts"][:, : variant.keys]) for c in self.contexts)
-        scene, step_cache = Scene(self.cache, for_video, depth), StepCache(ops, self.sampler)
+        batch, log_counts = len(inputs["state"]), inputs["log_counts"][:, : variant.keys].contiguous()
+        for_video, for_actions = (Context(context[:, :batch], log_counts) for context in self.contexts)
+        cache = self.cache[:, :batch]
+        scene, step_cache = Scene(cache, for_video, depth), StepCache(ops, self.sampler)
 
         def video(present: Tensor) -> Tensor:
             self.video.dit.read_context(self._context_rows(inputs, variant.keys), for_video, depth)
             self.video.see(present, 0, scene)
             if self.kind != "idm":
-                return self.cache[:, :, : self.video.present_tokens]
-            future = self.video.noise
+                return cache[:, :, : self.video.present_tokens]
+            future = self.video.noise.expand(batch, -1, -1)
             for step in range(self.sampler.steps)[:steps]:
                 future = self.video.denoise(future, step, scene)
             self.video.see(future, self.video.present_tokens, scene)
-            return self.cache[:, :, : len(self.video.angles)]
+            return cache[:, :, : len(self.video.angles)]
 
         def action(_: Tensor) -> Tensor:
             self.action.read_context(self._context_rows(inputs, variant.keys), for_actions, depth)
-            future = self.video.noise if self.kind == "joint" else None
+            future = self.video.noise.expand(batch, -1, -1) if self.kind == "joint" else None
 
             def velocity(actions: Tensor, step: int, moment: Moment) -> Tensor:
                 nonlocal future
@@ -94,9 +98,7 @@ class FastWamNetwork:
                 if future is not None:
                     future = self.video.denoise(future, step, scene)
                 stream = self.action.embed(actions, self.embedding, moment)
-                blocks = partial(
-                    self.action, at=Pass(self.cache, self.angles, for_actions, moment), depth=depth
-                )
+                blocks = partial(self.action, at=Pass(cache, self.angles, for_actions, moment), depth=depth)
                 stream = step_cache.run(step, stream, blocks, self.action.final_scale[moment])
                 return ops.linear(stream.values.to(ops.dtype), self.head)
 
@@ -119,7 +121,9 @@ class FastWamNetwork:
 
     def _encode(self, frames: Tensor) -> Tensor:
         patches = self.ops.patchify(frames, len(self.mosaic.tiles), self.mosaic.canvas)
-        return to_tokens(self.encoder(patches.flatten()[self.sources]))
+        return to_tokens(
+            self.encoder(patches.view(-1, len(self.mosaic.tiles) * patches[0].numel())[:, self.sources])
+        )
 
     def _context_rows(self, inputs: Mapping[str, Tensor], keys: int) -> Tensor:
         """The state needs every cross-attention's weights at each call, so the text's few rows ride along."""

@@ -48,7 +48,7 @@ class VideoNetwork:
         self.embedding = ops.pack(kernel.movedim(1, -1).flatten(1), bias)
         if denoises:
             noise = draw_noise((LATENTS, frames, PATCH * self.rows, PATCH * self.columns), plan.seed)
-            self.noise = to_tokens(noise[:, 1:].movedim(0, -1)).to(ops.device)
+            self.noise = to_tokens(noise[:, 1:].movedim(0, -1)).flatten(0, 1)[None].to(ops.device)
             shift, scale = (load.floats("head.modulation") + self.dit.times[:, None]).unbind(1)
             self.dit.final_scale = 1 + scale
             self.head = load.after_norm(shift, *load.affine("head.head"))
@@ -74,9 +74,9 @@ class VideoNetwork:
 
 
 def to_tokens(latents: Tensor) -> Tensor:
-    """[frames, height, width, 48] to [1, tokens, 192], in the order in which the video head writes."""
+    """[frames, height, width, 48] to [frames, tokens, 192], in the order in which the video head writes."""
     blocks = latents.unflatten(2, (-1, PATCH)).unflatten(1, (-1, PATCH))
-    return blocks.transpose(2, 3).reshape(1, -1, LATENTS * PATCH**2)
+    return blocks.transpose(2, 3).reshape(len(latents), -1, LATENTS * PATCH**2)
 
 
 def draw_noise(shape: tuple[int, ...], seed: int) -> Tensor:

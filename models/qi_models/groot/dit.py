@@ -66,7 +66,7 @@ class Dit:
                 keys = ops.linear(tokens, weight).unflatten(-1, (len(readers), 2, *heads)).unbind(2)
                 context |= {index: (pair, seen) for index, pair in zip(readers, keys, strict=True)}
         token = ops.linear(ops.linear(_pad(state).to(ops.dtype), self.state_in, "relu"), self.state_out)
-        entry = torch.cat([token.float(), self.positions], 1)
+        entry = torch.cat([token.float(), self.positions.expand(len(token), -1, -1)], 1)
 
         def attend(index: int, stream: Stream, qkv: Weight) -> Tensor:
             if index not in context:

@@ -41,15 +41,15 @@ class Language:
 
     def __call__(self, images: Tensor, text: Tensor, length: Tensor, grid: Grid, depth: int | None) -> Tensor:
         """`images` is the image encoder's result, and `text` has `length` ids before its padding."""
-        ops, chat, count = self.ops, self.chats[grid], images.shape[1]
-        tokens = torch.cat([images[:1], self.embed_tokens(text)], 1)
-        total, sizes = tokens.shape[1], self.sizes.language
-        cache = [tokens.new_empty(1, total, 2 * sizes.key_heads, sizes.head_dim)] * sizes.depth
-        context = Context(cache, chat.angles, self.origin, self.origin, causal=True)
+        ops, chat, count = self.ops, self.chats[grid], images.shape[2]
+        tokens = torch.cat([images[0], self.embed_tokens(text)], 1)
+        (batch, total), sizes, start = tokens.shape[:2], self.sizes.language, self.origin.first(len(text))
+        cache = [tokens.new_empty(batch, total, 2 * sizes.key_heads, sizes.head_dim)] * sizes.depth
+        context = Context(cache, chat.angles, start, start, causal=True)
         stream = self.qwen.enter(tokens.index_select(1, chat.sources[:total]))
         for index in range(sizes.depth)[:depth]:
             if 0 < index < len(images):
-                tapped = images[index, None].to(stream.values.dtype)
+                tapped = images[index].to(stream.values.dtype)
                 stream = self.qwen.enter(stream.values.index_add(1, chat.places[:count], tapped), index)
             stream = self.qwen.run_layer(index, stream, context)
 

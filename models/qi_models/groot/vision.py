@@ -49,16 +49,17 @@ class Vision:
             self.taps[layer] = norm, _load_merger(tap, norm.shift[0])
 
     def __call__(self, frames: Tensor, grid: Grid, depth: int | None = None) -> Tensor:
-        """[1 + taps, tokens, width]: the tokens, then what is added to them after each language layer."""
+        """[1 + taps, batch, tokens, width]: the tokens, then what is added to them after each language layer."""
         ops, layout, first = self.ops, self.layouts[grid], self.blocks.norms[0]
         patches = ops.patchify(frames, self.views, layout.canvas).index_select(1, layout.order)
         cache = patches.new_empty(*patches.shape[:2], 2 * self.sizes.vision.heads, self.head_dim)
+        start, positions = self.origin.first(len(patches)), layout.positions.repeat(len(frames), 1, 1)
 
         def attend(stream: Stream, qkv: Weight) -> Tensor:
-            q, (k, v) = ops.rotary_qkv(stream, qkv, layout.angles, cache, self.origin), cache.chunk(2, 2)
+            q, (k, v) = ops.rotary_qkv(stream, qkv, layout.angles, cache, start), cache.chunk(2, 2)
             return ops.attend(q, k, v)
 
-        stream = ops.add_linear_centered(layout.positions, patches, self.embedding, first.scale[0])
+        stream = ops.add_linear_centered(positions, patches, self.embedding, first.scale[0])
         tapped = []
         for index in range(self.sizes.vision.depth)[:depth]:
             stream = self.blocks.run(index, stream, attend)
@@ -66,7 +67,7 @@ class Vision:
                 norm, merger = self.taps[index]
                 tapped.append(self._merge(merger, norm.start(ops, _as_tokens(stream.values))))
         tokens = _as_tokens(self.blocks.norms[-1].apply(stream.values).to(ops.dtype))
-        return torch.cat([self._merge(self.merger, tokens), *tapped])
+        return torch.cat([self._merge(self.merger, tokens), *tapped]).unflatten(1, (len(frames), -1))
 
     def _merge(self, merger: Merger, tokens: Tensor | Stream) -> Tensor:
         return self.ops.linear(self.ops.linear(tokens, merger.up, "exact_gelu"), merger.down)

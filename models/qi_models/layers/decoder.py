@@ -62,7 +62,7 @@ class DecoderSizes:
         return shapes | {f"{name}.weight": (width,) for name in self.norm_names()}
 
     def new_cache(self, load: Loader, positions: int) -> Tensor:
-        return load.ops.new_cache(self.depth, 1, positions, 2 * self.key_heads, self.head_dim)
+        return load.ops.new_cache(self.depth, load.batch, positions, 2 * self.key_heads, self.head_dim)
 
 
 class Norm(NamedTuple):
@@ -98,8 +98,9 @@ def rotary_angles(positions: int, head_dim: int, device: torch.device) -> Tensor
     return rotary_table(torch.arange(positions)[:, None] * rotary_frequencies(head_dim), device)
 
 
-def origin(load: Loader, batch: int = 1) -> Span:
-    return Span(torch.zeros(batch, device=load.ops.device, dtype=torch.int32))
+def origin(load: Loader, each: int = 1) -> Span:
+    """For `each` sequences of every request."""
+    return Span(torch.zeros(each * load.batch, device=load.ops.device, dtype=torch.int32))
 
 
 class Context(NamedTuple):

@@ -51,7 +51,7 @@ class Layer(NamedTuple):
 
 
 class Siglip:
-    def __init__(self, load: Loader, sizes: SiglipSizes, canvas: Canvas, max_images: int) -> None:
+    def __init__(self, load: Loader, sizes: SiglipSizes, canvas: Canvas, views: int) -> None:
         self.ops, self.heads = load.ops, sizes.heads
         layers = [load / "encoder.layers" / index for index in range(sizes.depth)]
         self.layers = [load.hold(_load_layer, layer) for layer in layers]
@@ -63,7 +63,7 @@ class Siglip:
         kernel = F.pad(kernel.flatten(1), (0, canvas.patch_width - 3 * canvas.patch**2))
         self.embedding = self.ops.pack(*_centered(kernel, bias))
         positions = load.floats("embeddings.position_embedding.weight")
-        self.positions = (positions - positions.mean(1, keepdim=True)).repeat(max_images, 1, 1)
+        self.positions = (positions - positions.mean(1, keepdim=True)).repeat(views * load.batch, 1, 1)
 
     def __call__(self, patches: Tensor, depth: int | None = None) -> Stream:
         """The projection that reads the result must add `final_shift`."""

@@ -131,8 +131,10 @@ class WanDit:
         self.final_scale = torch.ones_like(self.times)
         """Of the norm before the head, for the owner of such a head to replace."""
 
-    def new_cache(self, positions: int) -> Tensor:
-        return self.ops.new_cache(self.sizes.depth, 1, positions, 2, self.sizes.heads, self.sizes.head_dim)
+    def new_cache(self, positions: int, batch: int = 1) -> Tensor:
+        return self.ops.new_cache(
+            self.sizes.depth, batch, positions, 2, self.sizes.heads, self.sizes.head_dim
+        )
 
     def read_context(self, rows: Tensor, context: Context, depth: int | None = None) -> None:
         """Makes every layer's keys and values of the text encoder's rows."""

@@ -19,7 +19,8 @@ class Inputs:
 
     def see(self, frames: Tensor, views: int, depth: int | None) -> Tensor:
         patches = self.ops.patchify(frames, views, self.canvas)
-        return self.ops.linear(self.vision(patches, depth), self.projector).view(1, -1, self.width)
+        tokens = self.ops.linear(self.vision(patches, depth), self.projector)
+        return tokens.view(-1, views * self.canvas.patches, self.width)
 
     def read(self, tokens: Tensor) -> Tensor:
         return self.table(tokens) * math.sqrt(self.width)

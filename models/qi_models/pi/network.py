@@ -51,16 +51,17 @@ class PiNetwork:
     def stages(self, inputs: Mapping[str, Tensor], variant: Variant, brief: bool = False) -> dict[str, Stage]:
         depth = BRIEF_DEPTH if brief else None
         length, step_cache = inputs["prefix_length"], StepCache(self.ops, self.sampler)
+        caches, start = self.cache[:, : len(length)], self.origin.first(len(length))
 
         def vision(frames: Tensor) -> Tensor:
             return self.inputs.see(frames, variant.views, depth)
 
         def language(images: Tensor) -> Tensor:
             prefix = torch.cat([images, self.inputs.read(inputs["tokens"][:, : variant.tokens])], 1)
-            cache = self.cache[:, :, : prefix.shape[1]]
-            context = Context(cache, self.angles, self.origin, Span(length))
+            cache = caches[:, :, : prefix.shape[1]]
+            context = Context(cache, self.angles, start, Span(length))
             stream = self.language(self.language.enter(prefix), context, depth)
-            self.ops.rotary_qkv(stream, self.last_keys, self.angles, cache[-1], self.origin)
+            self.ops.rotary_qkv(stream, self.last_keys, self.angles, cache[-1], start)
             return cache
 
         def velocity(actions: Tensor, step: int, moment: Moment) -> Tensor:
@@ -69,7 +70,7 @@ class PiNetwork:
             end = self.embedding.state_tokens + actions.shape[1]
             lead = stream.values.shape[1] - actions.shape[1]
             place = Span(length, self.embedding.state_tokens - lead)
-            cache = self.cache[:, :, : self._positions(variant)]
+            cache = caches[:, :, : self._positions(variant)]
             context = Context(cache, self.angles, place, Span(length, end), lead, moment)
             blocks = partial(self.expert, context=context, depth=BRIEF_EXPERT_DEPTH if brief else None)
             stream = step_cache.run(step, stream, blocks, pick(self.expert.norms[-1].scale, moment))

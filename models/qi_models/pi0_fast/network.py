@@ -28,6 +28,15 @@ class Writing(NamedTuple):
     """The positions left out between the prompt and the first token."""
 
 
+class Progress(NamedTuple):
+    """A row for each request."""
+
+    output: Tensor
+    count: Tensor
+    token: Tensor
+    ended: Tensor
+
+
 class FastNetwork:
     """`limit` ends a call early. Where `forced` is not zero, it is the next token plus one, and the output
     has 0 for that token."""
@@ -37,7 +46,7 @@ class FastNetwork:
         load = load if load.resident else replace(load, looped=())
         ops = self.ops = load.ops
         self.sizes, self.writing, gemma, rows = sizes, writing, sizes.backbone.language, writing.most + 1
-        self.buffers = workload.buffers | {"limit": ((1,), torch.int32), "forced": ((rows,), torch.int32)}
+        self.buffers = workload.buffers | {"limit": ((1,), torch.int32), "forced": ((1, rows), torch.int32)}
         positions = self._positions(workload.largest)
         self.angles = rotary_angles(positions + writing.skipped, gemma.head_dim, ops.device)
         self.later_angles = self.angles[:, writing.skipped :].contiguous()
@@ -49,50 +58,54 @@ class FastNetwork:
             lambda: language.pack(self.inputs.table.whole() if sizes.is_tied else load.matrix(HEAD))
         )
 
-        self.output = torch.zeros(1, rows, 1 + LOGITS, device=ops.device)
+        self.output = torch.zeros(load.batch, rows, 1 + LOGITS, device=ops.device)
         self.finished = torch.zeros(1, dtype=torch.bool, device=ops.device)
-        self.count, self.token = (torch.zeros(1, dtype=torch.int64, device=ops.device) for _ in range(2))
+        counts = torch.zeros(2, load.batch, 1, dtype=torch.int64, device=ops.device)
+        self.progress = Progress(self.output, *counts, counts[0].bool())
 
     def stages(self, inputs: Mapping[str, Tensor], variant: Variant, brief: bool = False) -> dict[str, Stage]:
         depth, length = BRIEF_DEPTH if brief else None, inputs["prefix_length"]
+        caches, progress = self.cache[:, : len(length)], Progress(*(p[: len(length)] for p in self.progress))
 
         def vision(frames: Tensor) -> Tensor:
             return self.inputs.see(frames, variant.views, depth)
 
         def language(images: Tensor) -> Tensor:
             prefix = torch.cat([images, self.inputs.read(inputs["tokens"][:, : variant.tokens])], 1)
-            context = Context(self.cache[:, :, : prefix.shape[1]], self.angles, self.origin, Span(length))
-            last = self.language(self.language.enter(prefix), context, depth).values.index_select(
-                1, length - 1
-            )
-            for state in (self.output, self.finished, self.count):
+            start = self.origin.first(len(length))
+            context = Context(caches[:, :, : prefix.shape[1]], self.angles, start, Span(length))
+            values = self.language(self.language.enter(prefix), context, depth).values
+            last = values.take_along_dim(length.long()[:, None, None] - 1, 1)
+            for state in progress:
                 state.zero_()
             logits = self._logits(self.language.enter(last, len(self.language.layers)))
-            self._choose(logits, inputs)
-            return logits if brief else self.output
+            self._choose(logits, inputs, progress)
+            return logits if brief else progress.output
 
         def token(_: Tensor) -> Tensor:
-            start, cache = (length + self.count - 1).int(), self.cache[:, :, : self._positions(variant)]
+            start, cache = (length + progress.count[:, 0] - 1).int(), caches[:, :, : self._positions(variant)]
             context = Context(cache, self.later_angles, Span(start), Span(start, 1))
-            stream = self.language.enter(self.inputs.read(self.token[None]))
+            stream = self.language.enter(self.inputs.read(progress.token))
             logits = self._logits(self.language(stream, context, depth))
             # Tuning compares one run with the next, so it must not move on.
-            return logits if brief else self._choose(logits, inputs)
+            return logits if brief else self._choose(logits, inputs, progress)
 
         return {"vision": vision, "language": language, "token": token}
 
     def _logits(self, stream: Stream) -> Tensor:
-        return self.ops.linear(stream, self.head())[0, 0]
+        return self.ops.linear(stream, self.head())[:, 0]
 
-    def _choose(self, logits: Tensor, inputs: Mapping[str, Tensor]) -> Tensor:
-        forced = inputs["forced"].index_select(0, self.count)
-        best = logits.argmax(0, keepdim=True)
-        self.token.copy_(torch.where(forced > 0, forced - 1, best))
-        row = torch.cat([(best * (forced == 0)).float(), logits[:: len(logits) // LOGITS][:LOGITS].float()])
-        self.output.index_copy_(1, self.count, row.masked_fill(self.finished, 0)[None, None])
-        self.count += ~self.finished
-        self.finished |= (self.token == self.writing.stop) | (self.count >= inputs["limit"])
-        return self.output
+    def _choose(self, logits: Tensor, inputs: Mapping[str, Tensor], progress: Progress) -> Tensor:
+        output, count, token, ended = progress
+        forced, best = inputs["forced"].gather(1, count), logits.argmax(1, keepdim=True)
+        token.copy_(torch.where(forced > 0, forced - 1, best))
+        some = logits[:, :: logits.shape[1] // LOGITS][:, :LOGITS]
+        row = torch.cat([(best * (forced == 0)).float(), some.float()], 1).masked_fill(ended, 0)[:, None]
+        output.scatter_(1, count[..., None].expand_as(row), row)
+        count += ~ended
+        ended |= (token == self.writing.stop) | (count >= inputs["limit"][:, None])
+        torch.all(ended, 0, out=self.finished)
+        return output
 
     def _positions(self, variant: Variant) -> int:
         return variant.views * self.sizes.capacity.image_tokens + variant.tokens + self.writing.most

@@ -51,7 +51,9 @@ class Expert(Decoder):
         if index not in self.crossing:
             return super().attend(index, layer, stream, context)
         cache = context.cache[index]
-        q = self.ops.rotary_qkv(stream, layer.qkv, context.angles, cache[:, :, :0], self.origin)
+        q = self.ops.rotary_qkv(
+            stream, layer.qkv, context.angles, cache[:, :, :0], self.origin.first(len(cache))
+        )
         k, v = cache.chunk(2, 2)
         return self.ops.attend(q, k, v, context.seen)
 
@@ -84,24 +86,26 @@ class SmolVlaNetwork:
     def stages(self, inputs: Mapping[str, Tensor], variant: Variant, brief: bool = False) -> dict[str, Stage]:
         ops, depth, length = self.ops, BRIEF_DEPTH if brief else None, inputs["prefix_length"]
         prefix, width = self._prefix(variant), self.sizes.language.width
+        caches, start = self.cache[:, : len(length)], self.origin.first(len(length))
 
         def vision(frames: Tensor) -> Tensor:
             stream = self.vision(ops.patchify(frames, variant.views, self.canvas), depth)
-            return ops.linear(self._shuffle(stream), self.connector)
+            return ops.linear(self._shuffle(stream, len(length)), self.connector)
 
         def language(images: Tensor) -> Tensor:
             text = self.embed_tokens(F.pad(inputs["tokens"][:, : variant.tokens], (0, 1)))
             tokens = torch.cat([images, text], 1) * math.sqrt(width)
             # The state follows the text, before its padding. It sees the text, but the text does not see it.
-            tokens.index_copy_(1, length.long(), ops.linear(inputs["state"].to(ops.dtype), self.state))
-            cache = self.cache[:, :, :prefix]
-            context = Context(cache, self.angles, self.origin, Span(length), causal=True)
+            state = ops.linear(inputs["state"].to(ops.dtype), self.state)
+            tokens.scatter_(1, length.long()[:, None, None].expand_as(state), state)
+            cache = caches[:, :, :prefix]
+            context = Context(cache, self.angles, start, Span(length), causal=True)
             stream = self.language(self.language.enter(tokens), context, depth)
-            ops.rotary_qkv(stream, self.last_keys, self.angles, cache[-1], self.origin)
+            ops.rotary_qkv(stream, self.last_keys, self.angles, cache[-1], start)
             return cache
 
         def action(_: Tensor) -> Tensor:
-            cache = self.expert.reread(self.cache[:, :, : prefix + self.sampler.shape[0]], prefix)
+            cache = self.expert.reread(caches[:, :, : prefix + self.sampler.shape[0]], prefix)
             context = Context(cache, self.angles, Span(length, 1), Span(length, 1), causal=True)
             blocks = partial(self.expert, context=context, depth=BRIEF_EXPERT_DEPTH if brief else None)
             first, last = (self.expert.norms[index].scale[0] for index in (0, -1))
@@ -117,7 +121,7 @@ class SmolVlaNetwork:
 
         return {"vision": vision, "language": language, "action": action}
 
-    def _shuffle(self, stream: Stream) -> Tensor:
+    def _shuffle(self, stream: Stream, batch: int) -> Tensor:
         """The last norm, then each square of patches as one row."""
         values, square = stream.values.float(), self.sizes.shuffle
         normed = F.layer_norm(
@@ -127,7 +131,7 @@ class SmolVlaNetwork:
         squares = (
             normed.to(self.ops.dtype).view(-1, square, across, square * values.shape[-1]).transpose(1, 2)
         )
-        return squares.reshape(1, -1, square**2 * values.shape[-1])
+        return squares.reshape(batch, -1, square**2 * values.shape[-1])
 
     def _prefix(self, variant: Variant) -> int:
         return variant.views * self.sizes.capacity.image_tokens + variant.tokens + 1

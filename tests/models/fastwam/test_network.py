@@ -118,7 +118,7 @@ def test_calls_between_the_slices_of_a_prediction_change_neither():
 def test_the_graphs_equal_eager_on_changing_inputs(settings):
     policy = Policy.load(TINY, tuning_seconds=0, **settings)
     calls = encode(policy, [observe(policy, seed, words) for seed, words in enumerate((3, 40, 100, 5))])
-    assert {call.variant for call in calls} == set(policy.engine.graphs)
+    assert {call.variant for call in calls} == {variant for variant, _ in policy.engine.graphs}
     replayed = run_calls(policy.engine, calls)
     policy.engine.graphs = {}
     np.testing.assert_array_equal(replayed, run_calls(policy.engine, calls))
