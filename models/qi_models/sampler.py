@@ -32,6 +32,14 @@ WARM_TIME = 0.5
 PUBLISHED_STEPS, PUBLISHED_REUSE = 10, (1, 3, 5, 7)
 
 
+class Traced(dict[str, Tensor]):
+    """A network's inputs, beside which the sampler leaves the chunk after each step."""
+
+    def __init__(self, inputs: Mapping[str, Tensor]) -> None:
+        super().__init__(inputs)
+        self.path: list[Tensor] = []
+
+
 class Prefix(NamedTuple):
     """Actions that the robot is already committed to. Row 0 stands at the observation's time."""
 
@@ -134,6 +142,8 @@ class Euler:
         for step, moment in enumerate((self._warm if WARM in inputs else self)._moments[:steps]):
             moved = velocity(rounded, step, moment if moments is None else moments[step])
             actions, rounded = ops.flow_step(actions, moved, committed, pulls[step], strides[step])
+            if isinstance(inputs, Traced):
+                inputs.path.append(actions)
         return actions
 
     def _by_step(self, joined: Tensor) -> Tensor:

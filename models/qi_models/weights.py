@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, Protocol, TypeVar
+from typing import Any, Generic, Protocol, TypeVar
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -54,7 +54,7 @@ class Tensors(Protocol):
     def read(self, name: str, device: torch.device, dtype: torch.dtype, rows: Rows = None) -> Tensor: ...
 
 
-def expect(found: Shapes, expected: Shapes, source: Path) -> None:
+def expect(found: Shapes, expected: Shapes, source: Path | str) -> None:
     faults = {
         "missing": [name for name in expected if name not in found],
         "unexpected": [name for name in found if name not in expected],
@@ -102,7 +102,7 @@ class TensorFile:
 
     def __init__(self, path: Path, rename: Callable[[list[str]], dict[str, str]] | None = None) -> None:
         index = path.with_name(f"{path.name}.index.json")
-        self.path, self.files = path, [path]
+        self.path, self.files, self.rename = path, [path], rename
         if index.exists() and not path.exists():
             shards = sorted(set(read_json(index, ShardIndex).weight_map.values()))
             self.path, self.files = index, [path.parent / Path(shard).name for shard in shards]
@@ -238,14 +238,26 @@ class Loader:
         return self.tensors.read(self.prefix + name, self.ops.device, dtype, rows)
 
 
-def builder(
-    tensors: Tensors, looped: tuple[str, ...], network: Callable[..., T], *arguments: object
-) -> Callable[..., T]:
+@dataclass(frozen=True)
+class Builder(Generic[T]):
     """A `Model.build` that calls `network` with a loader and the arguments."""
 
-    def build(
-        ops: Ops, resident: bool = True, on_read: Callable[[int, int], None] | None = None, batch: int = 1
-    ) -> T:
-        return network(Loader(tensors, ops, resident, on_read, looped, batch), *arguments)
+    tensors: Tensors
+    looped: tuple[str, ...]
+    network: Callable[..., T]
+    arguments: tuple[object, ...]
 
-    return build
+    def __call__(
+        self,
+        ops: Ops,
+        resident: bool = True,
+        on_read: Callable[[int, int], None] | None = None,
+        batch: int = 1,
+    ) -> T:
+        return self.network(Loader(self.tensors, ops, resident, on_read, self.looped, batch), *self.arguments)
+
+
+def builder(
+    tensors: Tensors, looped: tuple[str, ...], network: Callable[..., T], *arguments: object
+) -> Builder[T]:
+    return Builder(tensors, looped, network, arguments)
