@@ -21,7 +21,7 @@ class FramePredictor:
         self._backend, self._lock, block = backend, threading.Lock(), Block(network, len(sample.frames))
         memory = torch.empty(block.size, dtype=torch.uint8, device=backend.ops.device)
         self._slot = Slot(block, memory, ahead_bytes=0)
-        self._start = partial(network.predict_frames, block.views(memory), memory[block.frames_start :])
+        self._start = partial(network.predict_frames, block.views(memory), block.frames(memory))
         self._slot.write(sample)
         self._slot.upload()
         self._count = 0
