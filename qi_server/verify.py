@@ -10,6 +10,7 @@ import torch
 from qi_kernels.cpu import CpuOps
 from qi_kernels.ops import Ops
 from qi_models.interface import Call, Floats, Model
+from qi_models.outputs import relative_error as relative_error
 from qi_server.backend import Backend
 from qi_server.engine import Engine
 
@@ -48,7 +49,3 @@ def plain_engine(policy: "Policy", dtype: torch.dtype) -> Engine:
 def is_plain(backend: Backend) -> bool:
     """Whether only torch's own operations run, in fp32."""
     return type(backend.ops) in (Ops, CpuOps) and backend.precision == "fp32"
-
-
-def relative_error(outputs: Floats, expected: Floats) -> float:
-    return float(np.linalg.norm(outputs - expected) / np.linalg.norm(expected))

@@ -11,8 +11,8 @@ from qi_kernels.ops import Ops, Stream
 
 
 def resize_all(frames: Tensor, count: int, canvas: Canvas) -> Tensor:
-    """The graph's input: [count, side, side, 3]."""
-    return torch.stack([resize(frames, index, canvas) for index in range(count)])
+    """The graph's input, which is one request's: [count, side, side, 3]."""
+    return torch.stack([resize(frames[0], index, canvas) for index in range(count)])
 
 
 class Layered:

@@ -1,6 +1,5 @@
 """One call of each graph with its result, by which an export is checked wherever it is opened."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -9,7 +8,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from qi_kernels.frames import FrameWriter, buffer_bytes
-from qi_models.interface import WARM_UP_PROMPT, Call, Floats, Network, Observation, Signature, Variant
+from qi_models.interface import WARM_UP_PROMPT, Call, Network, Observation, Signature
 
 FRAME = (48, 64, 3)
 Probe = dict[str, NDArray[Any]]
@@ -36,14 +35,4 @@ def fill_buffers(network: Network, call: Call) -> tuple[dict[str, Tensor], Tenso
         inputs[name].numpy().reshape(-1)[: array.size] = array.ravel()
     frames = np.zeros(buffer_bytes(len(call.frames)), np.uint8)
     FrameWriter(frames).write(call.frames)
-    return inputs, torch.from_numpy(frames)
-
-
-def run_stages(network: Network, inputs: Mapping[str, Tensor], value: Tensor, variant: Variant) -> Tensor:
-    for stage in network.stages(inputs, variant).values():
-        value = stage(value)
-    return value
-
-
-def relative_error(outputs: Floats, expected: Floats) -> float:
-    return float(np.linalg.norm(outputs - expected) / np.linalg.norm(expected))
+    return inputs, torch.from_numpy(frames)[None]

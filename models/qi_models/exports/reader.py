@@ -29,9 +29,13 @@ def open_export(folder: Path, options: Options) -> Model:
         if value != manifest.facts.get(name):
             raise LoadError(f"{folder} was exported with {name} {manifest.facts.get(name)}, not {value}")
 
-    def build(ops: Ops, resident: bool = True, on_read: Callable[[int, int], None] | None = None) -> Network:
+    def build(
+        ops: Ops, resident: bool = True, on_read: Callable[[int, int], None] | None = None, batch: int = 1
+    ) -> Network:
         if not resident:  # That is the plain path, which checks hold the served one to.
-            return source.build(ops, resident, on_read)
+            return source.build(ops, resident, on_read, batch)
+        if batch > 1:
+            raise LoadError(f"max_batch: got {batch}, and an ONNX export's graphs take one call at a time")
         if (ops.device.type, ops.dtype, ops.code) != ("cpu", torch.float32, None):
             raise LoadError(
                 "an ONNX export takes --device cpu, in fp32; --onnx-provider picks the accelerator"

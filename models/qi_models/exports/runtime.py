@@ -14,9 +14,10 @@ from torch import Tensor
 from qi_models.errors import LoadError
 from qi_models.exports.manifest import IMAGES, OUTPUT, TOLERANCE, Graph, Manifest
 from qi_models.exports.ops import resize_all
-from qi_models.exports.probes import fill_buffers, observation_of, relative_error, run_stages
+from qi_models.exports.probes import fill_buffers, observation_of
 from qi_models.files import first_line
 from qi_models.interface import Processor, Stage, Variant
+from qi_models.outputs import relative_error, run_stages
 
 CPU = "CPUExecutionProvider"
 ERRORS_ONLY = 3
@@ -70,7 +71,8 @@ class OnnxNetwork:
                     f"{self._manifest.source} and its options now give other {name} than at the export; "
                     "restore them, or export again"
                 )
-        return relative_error(run_stages(self, inputs, frames, call.variant).numpy(), probe[OUTPUT])
+        output = run_stages(self.stages(inputs, call.variant).values(), frames)
+        return relative_error(output.numpy(), probe[OUTPUT])
 
 
 def _open_session(path: Path, providers: list[str]) -> Any:

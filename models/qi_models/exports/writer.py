@@ -32,9 +32,10 @@ from qi_models.exports.manifest import (
     fixed_facts,
 )
 from qi_models.exports.ops import ExportOps, resize_all
-from qi_models.exports.probes import Probe, draw_scene, fill_buffers, observation_of, run_stages
+from qi_models.exports.probes import Probe, draw_scene, fill_buffers, observation_of
 from qi_models.exports.runtime import OnnxNetwork
 from qi_models.interface import Model, Network, Options, Variant
+from qi_models.outputs import run_stages
 from qi_models.registry import open_model
 
 log = logging.getLogger(__name__)
@@ -103,7 +104,8 @@ def _probe(model: Model, cameras: int) -> Probe:
     network = model.build(Ops(torch.device("cpu"), torch.float32), resident=False)
     observation = observation_of(scene := draw_scene(model.processor.signature, cameras))
     call = model.processor.encode(observation)
-    output = run_stages(network, *fill_buffers(network, call), call.variant).numpy()
+    inputs, frames = fill_buffers(network, call)
+    output = run_stages(network.stages(inputs, call.variant).values(), frames).numpy()
     actions = model.processor.decode(output[0].copy(), observation)
     return scene | {OUTPUT: output, "robot_actions": np.ascontiguousarray(actions)}
 
@@ -121,7 +123,7 @@ class _Traced(torch.nn.Module):
 
     def forward(self, inputs: dict[str, Tensor]) -> Tensor:
         self._ops.start_call()
-        return run_stages(self._network, inputs, inputs[IMAGES], self._variant)
+        return run_stages(self._network.stages(inputs, self._variant).values(), inputs[IMAGES])
 
 
 def _trace(traced: _Traced, inputs: dict[str, Tensor]) -> ir.Model:
