@@ -1,9 +1,8 @@
 """A call to a policy, before and after its network has run."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
-from queue import SimpleQueue
 from time import perf_counter
 from typing import Any, NamedTuple
 
@@ -11,7 +10,10 @@ from qi_models.interface import Floats, Observation, Variant
 from qi_server.engine import Warm
 from qi_server.motion import Motion
 from qi_server.noise import Noise
+from qi_server.slots import FreeSlots
 from qi_server.staging import Slot
+
+NO_MOTION = Motion()
 
 
 class Learning(Exception):
@@ -30,25 +32,42 @@ class Request:
     variant: Variant
     noise: Noise
     slot: Slot
-    free_slots: SimpleQueue[Slot]
+    free_slots: FreeSlots
     seconds: float
+    motion: Motion = NO_MOTION
+    is_steered: bool = False
+    """Whether its motion has been read, which it must be to run."""
 
     def __enter__(self) -> "Request":
         return self
 
     def __exit__(self, *_: object) -> None:
+        self.release()
+
+    def release(self) -> None:
         self.free_slots.put(self.slot)
+
+    @property
+    def can_go_ahead(self) -> bool:
+        """Whether its frames can be uploaded while another call runs."""
+        return self.slot in self.free_slots.large
+
+    @property
+    def is_warm(self) -> bool:
+        return self.motion.guess is not None
+
+    def can_join(self, other: "Request") -> bool:
+        """A variant's last size is only a capacity, so the batch takes the largest."""
+        is_alike = self.variant[:-1] == other.variant[:-1] and self.is_warm == other.is_warm
+        return is_alike and self.slot.fits_lane and other.slot.fits_lane
 
 
 class Flight(NamedTuple):
-    """A request whose network has been launched."""
+    """A batch whose network has been launched."""
 
-    request: Request
-    message: Mapping[str, Any]
-    motion: Motion
+    requests: Sequence[Request]
     variant: Variant | Warm
-    far_state: bool
-    started: float
+    far_states: list[bool]
     launched: float
 
 

@@ -63,6 +63,9 @@ def serve(
     device: Device = None,
     precision: Precision = None,
     steps: Steps = None,
+    max_batch: Annotated[
+        int | None, Option(help="Run up to so many waiting requests together. The default is 1.")
+    ] = None,
     optional_cameras: Annotated[
         list[str] | None,
         Option("--optional-camera", help="A camera that observations may leave out. Repeatable."),

@@ -38,7 +38,7 @@ class Health:
         elif error.cause == "invalid_output":
             self.in_doubt = True
 
-    def failed(self, error: Exception) -> str:
+    def failed(self, error: BaseException) -> str:
         """Returns what a client may be told."""
         if not self._failure:
             log.error("Inference failed", exc_info=error)

@@ -31,6 +31,7 @@ BUCKETS = [
     ms / 1e3
     for ms in (0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 7.5, 10, 12.5, 15, 20, 25, 33, 50, 75, 100, 150, 250, 500)
 ] + [1, 2.5, 10]
+BATCH_BUCKETS = [2**power for power in range(9)]
 QUANTILES = (0.5, 0.99, 0.999)
 WINDOW = 4096
 MODEL_LABELS = ("family", "precision", "steps", "horizon", "device", "random_weights", "qi_version")
@@ -130,6 +131,10 @@ class Metrics:
         self.requests = self._counter("qi_requests", "Observations received.")
         self.errors = self._counters("qi_errors", "Requests and connections refused.", "cause", CAUSES)
         self.dropped = self._counters("qi_dropped", "Observations given no chunk.", "reason", DROP_REASONS)
+        self.overloads = self._counter("qi_overloads", "Observations dropped early, as bound to be late.")
+        self.batch_size = Histogram(
+            "qi_batch_size", "Calls that ran together.", buckets=BATCH_BUCKETS, registry=self.registry
+        )
         self.guided = self._counter("qi_guided_chunks", "Chunks that continued committed actions.")
         self.warm = self._counter("qi_warm_chunks", "Chunks that started from the one before.")
         self.limited = self._counters("qi_limited", "Action values that a limit changed.", "limit", LIMITS)

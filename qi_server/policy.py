@@ -2,14 +2,12 @@
 
 import logging
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from concurrent import futures
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import ExitStack
 from functools import partial
-from importlib.metadata import version
 from os import PathLike
-from queue import SimpleQueue
 from time import perf_counter, sleep
 from typing import Any, TypeVar
 
@@ -27,6 +25,7 @@ from qi_server.checks.kernels import StartupCheck
 from qi_server.engine import Engine, Warm
 from qi_server.frames import FramePredictor
 from qi_server.limits import Limits
+from qi_server.metadata import describe_policy
 from qi_server.motion import MotionReader
 from qi_server.noise import Noise
 from qi_server.observation import ObservationReader
@@ -35,15 +34,13 @@ from qi_server.ranges import StateWatch
 from qi_server.recorder import Recorder
 from qi_server.samples import sample_observation
 from qi_server.settings import PolicySettings
-from qi_server.staging import Slot
+from qi_server.slots import BATCHES, FreeSlots
 from qi_server.verify import is_plain
 
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 OLDEST_TORCH = (2, 10)
-SLOTS = 2
-"""One call runs while the next is prepared."""
 IDLE_SECONDS = 0.0005
 NO_FRAMES = "frames: they need a world model, loaded with predict_frames"
 
@@ -61,11 +58,10 @@ class Policy:
         self.reader = ObservationReader(self.model.processor.signature)
         self.motions = MotionReader(self.model, settings)
         self.limits = Limits(settings, self.model.processor.signature, self.reader.layout)
-        self.metadata = self._describe(self.model, settings)
+        self.metadata = describe_policy(self, settings)
         self.recorder: Recorder | None = None
         self.frames: FramePredictor | None = None
         self._watch: StateWatch | None = None
-        self._slots: SimpleQueue[Slot] = SimpleQueue()
         self.engine_lock = threading.Lock()
         self._thread = None if self.backend.gpu else ThreadPoolExecutor(1, "qi-cpu")
         self.backend.require_room(self.model.parameters)
@@ -91,9 +87,14 @@ class Policy:
         while True:
             try:
                 with self.prepare(observation) as request:
-                    return self.run(request).reply()
+                    self.steer(request)
+                    (result,) = self.run([request])
             except Learning as learning:
                 learning.future.result()
+                continue
+            if isinstance(result, Exception):
+                raise result
+            return result.reply()
 
     def predict_frames(
         self, observation: Mapping[str, Any], is_wanted: Callable[[], bool] = lambda: True
@@ -117,7 +118,7 @@ class Policy:
             return self.frames.result()
 
     def is_idle(self) -> bool:
-        return self._slots.qsize() == SLOTS
+        return self._slots.are_all()
 
     def prepare(self, message: Mapping[str, Any], noise: Noise | None = None, wait: bool = True) -> Request:
         """All that can be done while another call runs. Use the request in a `with` block.
@@ -125,7 +126,7 @@ class Policy:
         It raises `Learning` rather than hold a slot while a new prompt is encoded, and `queue.Empty`
         if it is not to `wait` for one.
         """
-        slot, noise = self._slots.get(wait), noise or self.reader.noise
+        slot, noise = self._slots.take(wait), noise or self.reader.noise
         started = perf_counter()
         try:
             with np.errstate(all="ignore"):
@@ -133,53 +134,77 @@ class Policy:
                 if (learn := self.model.learn_prompts) and (future := learn([observation.prompt])):
                     raise Learning(future)
                 call = self.model.processor.encode(observation)
+                if slot not in self._slots.large and not slot.holds(call):
+                    slot = self._slots.trade_for_large(slot, wait)
                 slot.write(call)
         except BaseException:
             self._slots.put(slot)
             raise
         return Request(message, observation, call.variant, noise, slot, self._slots, perf_counter() - started)
 
-    def run(self, request: Request, history: Mapping[str, Any] | None = None) -> Chunk:
+    def steer(self, request: Request, history: Mapping[str, Any] | None = None) -> None:
         """`history` holds what the caller knows of the motion under way, as fields of an observation."""
-        with self.engine_lock:
-            return self._compute(lambda: self.finish(self.launch(request, history)))
-
-    def launch(self, request: Request, history: Mapping[str, Any] | None = None) -> Flight:
-        """The first half of `run`. Hold `engine_lock` until `finish` has returned."""
         started, observation = perf_counter(), request.observation
-        message = {**request.message, **history} if history else request.message
-        with np.errstate(all="ignore"), self.backend.active():
-            motion = self.motions.read(message)
-            if prefix := self.motions.for_sampler(motion, observation.noise):
+        if history:
+            request.message = {**request.message, **history}
+        with np.errstate(all="ignore"):
+            request.motion, request.is_steered = self.motions.read(request.message), True
+            if prefix := self.motions.for_sampler(request.motion, observation.noise):
                 request.slot.write_arrays(self.model.processor.encode_prefix(prefix, observation))
-            variant = request.variant if motion.guess is None else Warm(request.variant)
-            launched = perf_counter()
-            self.engine.load(request.slot)
-            self.engine.launch(variant)
-            # What needs no output is done while the GPU works.
-            request.noise.draw_ahead(self.reader.signature.noise_shape)
-            far_state = bool(self._watch and self._watch.is_far(observation.state))
-        return Flight(request, message, motion, variant, far_state, started, launched)
+        request.seconds += perf_counter() - started
 
-    def finish(self, flight: Flight) -> Chunk:
-        """Waits for the network, unless the engine `is_done`."""
-        request, message, motion, variant, far_state, started, launched = flight
+    def run(self, requests: Sequence[Request]) -> list[Chunk | Exception]:
+        """As many as one of the engine's `batch_sizes`, each steered and able to join the others."""
+        with self.engine_lock:
+            return self._compute(lambda: self.finish(self.launch(requests)))
+
+    def launch(self, requests: Sequence[Request]) -> Flight:
+        """The first half of `run`. Hold `engine_lock` until `finish` has returned."""
+        launched, sizes = perf_counter(), max([request.variant for request in requests])
+        variant = Warm(sizes) if requests[0].is_warm else sizes
+        with self.backend.active():
+            self.engine.load(*[request.slot for request in requests])
+            self.engine.launch(variant)
+        # What needs no output is done while the GPU works.
+        far_states = []
+        with np.errstate(all="ignore"):
+            for request in requests:
+                request.noise.draw_ahead(self.reader.signature.noise_shape)
+                far_states.append(bool(self._watch and self._watch.is_far(request.observation.state)))
+        return Flight(requests, variant, far_states, launched)
+
+    def finish(self, flight: Flight) -> list[Chunk | Exception]:
+        """Waits for the network, unless the engine `is_done`. One request's fault is returned as its own."""
+        with self.backend.active():
+            outputs = self.engine.run_batch(flight.variant)
+        computed = perf_counter()
+        results: list[Chunk | Exception] = []
+        for request, output, far_state in zip(flight.requests, outputs, flight.far_states, strict=True):
+            started = perf_counter()
+            try:
+                actions, limited = self._actions(request, output)
+            except Exception as error:
+                results.append(error)
+                continue
+            seconds = (request.seconds, computed - flight.launched, perf_counter() - started)
+            results.append(Chunk(actions, request.motion, limited, far_state, flight.launched, *seconds))
+        return results
+
+    def _actions(self, request: Request, output: Floats) -> tuple[Floats, dict[str, int]]:
         processor, observation = self.model.processor, request.observation
-        with np.errstate(all="ignore"), self.backend.active():
-            output = self.engine.run(variant)
-            computed = perf_counter()
+        with np.errstate(all="ignore"):
             actions = processor.decode(output, observation)
         # The raw output is checked too, because clipping a gripper would hide an infinity.
         if not (_is_finite(output) and _is_finite(actions)):
             if self.recorder:
-                self.recorder.add(message, observation.noise, None)
+                self.recorder.add(request.message, observation.noise, None)
             hint = "; fp16 may have overflowed, so try bf16" if self.backend.precision == "fp16" else ""
             raise RequestError(f"actions: the model gave NaN or infinity{hint}", "invalid_output")
-        actions, limited = self.limits.apply(processor.signature.switched(actions), observation.state, motion)
+        actions = processor.signature.switched(actions)
+        actions, limited = self.limits.apply(actions, observation.state, request.motion)
         if self.recorder:
-            self.recorder.add(message, observation.noise, actions)
-        seconds = (request.seconds + launched - started, computed - launched, perf_counter() - computed)
-        return Chunk(actions, motion, limited, far_state, launched, *seconds)
+            self.recorder.add(request.message, observation.noise, actions)
+        return actions, limited
 
     def _compute(self, work: Callable[..., T], *arguments: Any) -> T:
         """On a CPU, torch is only ever called from one thread.
@@ -196,10 +221,10 @@ class Policy:
             report("Preparing the self-check", 0, 1)
             check = self._compute(StartupCheck, self.model, self.backend, self.reader, settings.cache_dir)
         on_read = partial(report, "Loading weights")
-        network = self._compute(partial(self.model.build, self.backend.ops, on_read=on_read))
-        self.engine = Engine(network, self.backend, len(self.model.processor.signature.cameras), SLOTS)
-        for slot in self.engine.slots:
-            self._slots.put(slot)
+        build = partial(self.model.build, self.backend.ops, on_read=on_read, batch=settings.max_batch)
+        network, cameras = self._compute(build), len(self.model.processor.signature.cameras)
+        self.engine = Engine(network, self.backend, cameras, BATCHES, settings.max_batch)
+        self._slots = FreeSlots(self.engine.slots)
         sample = sample_observation(self.metadata["inputs"], seed=0, prompt=WARM_UP_PROMPT)
         self.sample = sample | {"last_action": self.limits.allowed_action}
         if self.backend.gpu:
@@ -215,15 +240,26 @@ class Policy:
             self._compute(check.run, self.engine)
         if settings.warm_start and not self.motions.clamps:
             self._compute(self._require_warm_start, self.model.processor.encode(self.reader.read(sample)))
-        with self.prepare(self.sample) as first, self.prepare(self.sample) as second:
-            second.slot.send_ahead()
-            self.warm_up_seconds = max(map(self._time_warm_up, (first, second)))
+        times = {size: self._time_warm_ups(size) for size in self.engine.batch_sizes}
+        self.batch_seconds = {size: min(seconds) for size, seconds in times.items()}
+        self.warm_up_seconds = max(map(max, times.values()))
 
-    def _time_warm_up(self, request: Request) -> float:
-        started = perf_counter()
-        with suppress(Undecodable):  # A trained model may make nothing of made-up frames.
-            self.run(request)
-        return perf_counter() - started
+    def _time_warm_ups(self, size: int) -> list[float]:
+        seconds = []
+        with ExitStack() as held:
+            for turn in range(BATCHES):
+                requests = [held.enter_context(self.prepare(self.sample)) for _ in range(size)]
+                for request in requests:
+                    self.steer(request)
+                    if turn:
+                        request.slot.send_ahead()
+                started = perf_counter()
+                for result in self.run(requests):
+                    # A trained model may make nothing of made-up frames.
+                    if isinstance(result, Exception) and not isinstance(result, Undecodable):
+                        raise result
+                seconds.append(perf_counter() - started)
+        return seconds
 
     def _require_warm_start(self, call: Call) -> None:
         """A network with its own schedule built in would take the guess for pure noise."""
@@ -241,31 +277,6 @@ class Policy:
                 future.result()
         except RequestError as error:
             raise LoadError(f"the tasks cannot be encoded: {error}") from error
-
-    def _describe(self, model: Model, settings: PolicySettings) -> dict[str, Any]:
-        signature = model.processor.signature
-        return (
-            self.reader.layout.metadata
-            | self.limits.metadata
-            | dict(model.metadata)
-            | {
-                "inputs": self.reader.inputs(),
-                "horizon": signature.horizon,
-                "action_dim": signature.action_dim,
-                "noise_shape": list(signature.noise_shape),
-                "chunking": self.motions.chunking,
-                "max_delay": self.motions.max_delay,
-                "family": model.family,
-                "precision": self.backend.precision,
-                "steps": model.steps,
-                "reused_steps": list(model.reused_steps),
-                "warm_start": settings.warm_start,
-                "predicts_frames": settings.predict_frames,
-                "device": self.backend.gpu.name if self.backend.gpu else "cpu",
-                "random_weights": model.random,
-                "qi_version": version("qi-server"),
-            }
-        )
 
 
 def _is_finite(values: Floats) -> bool:

@@ -43,7 +43,7 @@ class Service:
         self.metrics.ready.set_function(self.is_ready)
         if recorder := policy.recorder:
             self.metrics.unrecorded.set_function(lambda: recorder.lost)
-        self.scheduler = Scheduler(policy, self.health, poller)
+        self.scheduler = Scheduler(policy, self.health, poller, self.metrics)
         self.frames = FrameService(policy)
         self._loop, self._last_job, self._clients = asyncio.get_running_loop(), 0.0, 0
         self.metrics.clients.set_function(lambda: self._clients)

@@ -55,14 +55,16 @@ class Gate:
     """Holds each run of a policy's network until the test lets it through."""
 
     def __init__(self, policy, monkeypatch):
-        self._arrived, self._passes, run = threading.Semaphore(0), threading.Semaphore(0), policy.engine.run
+        self._arrived, self._passes = threading.Semaphore(0), threading.Semaphore(0)
+        run, self.sizes = policy.engine.run_batch, []
 
         def held(variant):
+            self.sizes.append(policy.engine.batch)
             self._arrived.release()
             assert self._passes.acquire(timeout=60)
             return run(variant)
 
-        monkeypatch.setattr(policy.engine, "run", held)
+        monkeypatch.setattr(policy.engine, "run_batch", held)
 
     def await_run(self):
         assert self._arrived.acquire(timeout=60)
@@ -73,11 +75,11 @@ class Gate:
 
 def poll_as_a_gpu(policy, monkeypatch):
     """A thread stands in for the GPU, so that the event loop launches the network and polls for its end."""
-    engine, run, gpu, runs = policy.engine, policy.engine.run, ThreadPoolExecutor(1), []
+    engine, run, gpu, runs = policy.engine, policy.engine.run_batch, ThreadPoolExecutor(1), []
     monkeypatch.setattr(engine, "is_polled", True)
     monkeypatch.setattr(engine, "launch", lambda variant: runs.append(gpu.submit(run, variant)))
     monkeypatch.setattr(engine, "is_done", lambda: not wait(runs, timeout=0.001).not_done)
-    monkeypatch.setattr(engine, "run", lambda variant: runs.pop().result())
+    monkeypatch.setattr(engine, "run_batch", lambda variant: runs.pop().result())
 
 
 class RawStream:

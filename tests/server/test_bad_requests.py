@@ -102,7 +102,7 @@ def test_output_that_is_not_finite_is_withheld(monkeypatch, value):
     policy = load("pi05", "unitree_g1")
     output = np.zeros(policy.metadata["noise_shape"], np.float32)
     output[3, 15] = value
-    monkeypatch.setattr(policy.engine, "run", lambda variant: output)
+    monkeypatch.setattr(policy.engine, "run_batch", lambda variant: output[None])
     observation = {"images": {"cam_high": observe()[TOP]}, "state": np.zeros(16), "prompt": "wave"}
     with serve(policy) as url, stock_client(url) as client:
         with pytest.raises(RuntimeError, match="actions: the model gave NaN or infinity"):

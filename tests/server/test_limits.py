@@ -96,7 +96,7 @@ def test_served_actions_are_limited_published_and_counted():
 
 def test_infinity_is_never_clamped_into_an_action(monkeypatch):
     policy = load(action_max=(0.5,) * 7)
-    monkeypatch.setattr(policy.engine, "run", lambda variant: np.full((10, 32), np.inf))
+    monkeypatch.setattr(policy.engine, "run_batch", lambda variant: np.full((1, 10, 32), np.inf))
     with pytest.raises(RequestError, match="NaN or infinity"):
         policy.infer(observe())
 

@@ -88,14 +88,14 @@ def test_a_stuck_sensor_holds_up_no_request(monkeypatch):
 
 
 def test_pages_answer_while_an_inference_runs(monkeypatch):
-    running, finish, run = threading.Event(), threading.Event(), load().engine.run
+    running, finish, run = threading.Event(), threading.Event(), load().engine.run_batch
 
     def held(variant):
         running.set()
         assert finish.wait(60)
         return run(variant)
 
-    monkeypatch.setattr(load().engine, "run", held)
+    monkeypatch.setattr(load().engine, "run_batch", held)
     with serve() as url, stock_client(url) as client, ThreadPoolExecutor() as robot:
         reply = robot.submit(client.infer, observe())
         assert running.wait(60)
@@ -113,7 +113,7 @@ def test_not_ready_while_inference_fails(monkeypatch, caplog):
 
     with serve() as url, stock_client(url) as client:
         with monkeypatch.context() as patch, pytest.raises(RuntimeError, match="server failed") as told:
-            patch.setattr(load().engine, "run", broken)
+            patch.setattr(load().engine, "run_batch", broken)
             client.infer(observe())
         assert "private" not in str(told.value)
         assert "a private detail" in caplog.text

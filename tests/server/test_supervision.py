@@ -182,7 +182,7 @@ def test_an_engine_that_fails_every_call_stops_the_pings_until_it_recovers(
 ):
     with serve() as url, stock_client(url) as client:
         with monkeypatch.context() as patch:
-            patch.setattr(load().engine, "run", broken)
+            patch.setattr(load().engine, "run_batch", broken)
             with pytest.raises(RuntimeError):
                 client.infer(observe())
             until(lambda: get(url, "/readyz")[0] == 503)
@@ -210,7 +210,7 @@ def test_tokens_that_are_no_chunk_do_not_count_against_the_engine(watchdog, monk
     policy = Policy.load(TINY, device="cpu", steps=1)
     with serve(policy) as url, stock_client(url) as client:
         with monkeypatch.context() as patch, pytest.raises(RuntimeError, match="server failed"):
-            patch.setattr(policy.engine, "run", fail)
+            patch.setattr(policy.engine, "run_batch", fail)
             client.infer(observe())
         until(lambda: get(url, "/readyz")[0] == 200)
         with pytest.raises(RuntimeError, match="they end too soon"):

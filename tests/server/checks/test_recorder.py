@@ -48,7 +48,7 @@ def test_mcaps_own_reader_finds_the_observation_the_noise_and_the_reply(tmp_path
 
 def test_a_call_that_gave_nan_is_kept_without_actions(tmp_path, monkeypatch):
     policy = Policy.load("random:pi05-tiny", device="cpu")
-    monkeypatch.setattr(policy.engine, "run", lambda variant: np.full((10, 32), np.nan))
+    monkeypatch.setattr(policy.engine, "run_batch", lambda variant: np.full((1, 10, 32), np.nan))
     with serve(policy, record=tmp_path) as url, connect(url) as client, pytest.raises(Refused, match="NaN"):
         client.infer(observe())
     assert next(recording.read(tmp_path)).actions is None
