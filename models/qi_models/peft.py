@@ -86,7 +86,7 @@ class Adapted:
             return {name: key for key in keys if (name := rename(plain[key]))}
 
         config = read_json(folder / CONFIG, Config)
-        self._base, self._adapter = base, TensorFile(folder / "adapter_model.safetensors", names)
+        self.base, self._adapter = base, TensorFile(folder / "adapter_model.safetensors", names)
         self._adapter.require_floats()
         self.shapes, self.files = base.shapes, [*base.files, *self._adapter.files, folder / CONFIG]
         self._scales: dict[str, float] = {}
@@ -117,7 +117,7 @@ class Adapted:
 
     def read(self, name: str, device: torch.device, dtype: torch.dtype, rows: Rows = None) -> Tensor:
         source, module = (
-            self._adapter if name in self._adapter.shapes else self._base,
+            self._adapter if name in self._adapter.shapes else self.base,
             name.removesuffix(".weight"),
         )
         if module not in self._scales:

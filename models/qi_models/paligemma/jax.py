@@ -8,7 +8,7 @@ from torch import Tensor
 
 from qi_models.errors import LoadError
 from qi_models.orbax import OrbaxArrays
-from qi_models.paligemma.tensors import EMBEDDING, EXPERT, LANGUAGE, PROJECTOR, VISION
+from qi_models.paligemma.tensors import EMBEDDING, EXPERT, LANGUAGE, PROJECTOR, VISION, canonical_names
 from qi_models.weights import Rows, Shapes
 
 IMAGE, TEXT = "PaliGemma/img", "PaliGemma/llm"
@@ -109,6 +109,9 @@ def _sources(shapes: Shapes) -> Sources:
 
 
 class JaxTensors:
+    rename = staticmethod(canonical_names)
+    """For a state dict, which has the names of openpi's PyTorch model."""
+
     def __init__(self, arrays: OrbaxArrays, lora_scale: float | None = None) -> None:
         self._arrays, folder = arrays, arrays.folder
         self.files, self._lora_scale, self._is_split = arrays.files, lora_scale, False
