@@ -18,8 +18,8 @@ from transformers import SmolVLMConfig
 
 from qi_models import groot, pi0_fast, smolvla
 from qi_models.groot.config import Architecture, Backbone
-from qi_models.groot.tensors import OneEmbodiment
 from qi_models.interface import Options
+from qi_models.layers.embodiments import OneEmbodiment
 from qi_models.paligemma.tensors import FULL
 from qi_models.weights import renamed
 from qi_server import Policy

@@ -9,8 +9,9 @@ from qi_models.groot import lerobot, nvidia, random
 from qi_models.groot.checkpoint import assemble
 from qi_models.groot.network import GrootNetwork
 from qi_models.groot.processor import GrootProcessor
-from qi_models.groot.tensors import DIT, Sizes
+from qi_models.groot.tensors import Sizes
 from qi_models.interface import Model, Options
+from qi_models.layers.dit import DIT
 from qi_models.weights import RandomTensors, Tensors, builder
 
 

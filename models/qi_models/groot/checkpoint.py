@@ -11,8 +11,9 @@ from qi_models.groot.config import Architecture, Backbone, Images, QwenImages
 from qi_models.groot.embodiment import Embodiment, columns
 from qi_models.groot.images import Resizer
 from qi_models.groot.processor import GrootProcessor, Template
-from qi_models.groot.tensors import OneEmbodiment, Sizes, canonical_names, check_sizes
+from qi_models.groot.tensors import Sizes, canonical_names, check_sizes
 from qi_models.interface import Camera, Options, Signature
+from qi_models.layers.embodiments import OneEmbodiment
 from qi_models.robot import read_robot
 from qi_models.ruler import Ruler
 from qi_models.sampler import Euler

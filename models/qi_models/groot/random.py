@@ -8,8 +8,9 @@ from qi_models.groot.config import Architecture, Backbone, Images, Vision
 from qi_models.groot.embodiment import Embodiment, Range
 from qi_models.groot.images import Resizer
 from qi_models.groot.processor import GrootProcessor, Template
-from qi_models.groot.tensors import Sizes, Stack
+from qi_models.groot.tensors import Sizes
 from qi_models.interface import Options, stand_in_signature
+from qi_models.layers.blocks import Stack
 from qi_models.layers.decoder import DecoderSizes, Style
 from qi_models.sampler import Euler
 from qi_models.tokenizer import hashing_tokenizer
