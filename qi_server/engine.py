@@ -11,7 +11,8 @@ from torch import Tensor
 
 from qi_kernels.graphs import capture
 from qi_models.interface import Call, Floats, Network, Stage, TokenNetwork, Variant
-from qi_models.sampler import WARM
+from qi_models.outputs import run_stages
+from qi_models.sampler import WARM, Traced
 from qi_server.backend import Backend
 from qi_server.progress import Report
 from qi_server.staging import Block, Slot
@@ -25,6 +26,14 @@ class Warm(NamedTuple):
     """A variant with the steps of a warm start."""
 
     variant: Variant
+
+
+class Result(NamedTuple):
+    """On the device, until the next call overwrites it."""
+
+    output: Tensor
+    path: list[Tensor]
+    """The chunk after each denoising step."""
 
 
 class Engine:
@@ -50,8 +59,8 @@ class Engine:
         shape = writer.output.shape if writer else network.buffers["noise"][0]
         self._output = torch.empty(max_batch, *shape[1:], pin_memory=bool(backend.gpu))
         self._tokens = TokenLoop(writer, self._output) if writer else None
-        self._token_graphs: dict[tuple[Variant | Warm, int], torch.cuda.CUDAGraph] = {}
         self._host_output = self._output.numpy()
+        self._results: dict[tuple[Variant | Warm, int], Result] = {}
 
     @property
     def inputs(self) -> dict[str, Tensor]:
@@ -73,6 +82,11 @@ class Engine:
         for lane, slot in enumerate(slots):
             slot.upload(lane)
 
+    def open_lanes(self, batch: int) -> Tensor:
+        """In place of `load`, for a caller that writes on the device: each call's block, [batch, bytes]."""
+        self.batch, self._is_launched = batch, False
+        return self.block.lanes(self.memory, batch)
+
     def launch(self, variant: Variant | Warm) -> None:
         """Starts the graph, if there is one, so that the next `run` only has to wait for it."""
         if self.graphs:
@@ -91,36 +105,44 @@ class Engine:
         if not self.graphs:
             self.run_eagerly(variant)
             if self._tokens:
-                self._tokens.run_eagerly(partial(self._add_token, variant))
+                self._tokens.finish_eagerly(partial(self._stages, variant), self.frames)
         elif not self._is_launched:
             self.launch(variant)
         self._is_launched = False
         if self._tokens and self.graphs:
-            self._tokens.replay(self._token_graphs[variant, self.batch])
+            self._tokens.finish((variant, self.batch))
         elif self.backend.gpu:
             self.backend.stream.synchronize()
         return self._host_output[: self.batch].copy()
 
+    def run_on_device(self, variant: Variant) -> Result:
+        """It only queues the work, unless the network writes tokens."""
+        if isinstance(self.network, TokenNetwork):
+            self.run_batch(variant)
+            return Result(self.network.output[: self.batch], [])
+        if self.graphs:
+            self.graphs[variant, self.batch].replay()
+        else:
+            self.run_eagerly(variant)
+        return self._results[variant, self.batch]
+
     def run_eagerly(self, variant: Variant | Warm) -> None:
         """What runs once for each observation."""
-        value, stages = self.frames, self._stages(variant)
-        for stage in stages[:-1] if self._tokens else stages:
-            value = stage(value)
         if self._tokens:
-            self._tokens.report()
-        else:
-            self._output[: self.batch].copy_(value, non_blocking=True)
+            self._tokens.begin(partial(self._stages, variant), self.frames)
+            return
+        inputs, key = Traced(self.inputs), (variant, self.batch)
+        output = run_stages(self._stages(variant, inputs).values(), self.frames)
+        self._output[: self.batch].copy_(output, non_blocking=True)
+        # A graph goes on writing to the tensors of its capture.
+        if key not in self.graphs and not isinstance(variant, Warm):
+            self._results[key] = Result(output, inputs.path)
 
-    def _add_token(self, variant: Variant | Warm) -> None:
-        assert self._tokens
-        self._stages(variant)[-1](self.frames)
-        self._tokens.report()
-
-    def _stages(self, variant: Variant | Warm) -> list[Stage]:
-        inputs = self.inputs
+    def _stages(self, variant: Variant | Warm, inputs: dict[str, Tensor] | None = None) -> dict[str, Stage]:
+        inputs = inputs or self.inputs
         if isinstance(variant, Warm):
             inputs, variant = inputs | {WARM: inputs["noise"]}, variant.variant
-        return list(self.network.stages(inputs, variant).values())
+        return self.network.stages(inputs, variant)
 
     def tune(self, samples: Sequence[Call], cache_dir: Path, seconds: float, report: Report) -> None:
         """Lone calls get `seconds`, and the larger batches as much between them."""
@@ -157,7 +179,7 @@ class Engine:
             for variant in (call.variant, Warm(call.variant))[: 1 + warm]:
                 graph = self.graphs[variant, batch] = capture(partial(self.run_eagerly, variant), graph)
                 if self._tokens:
-                    self._token_graphs[variant, batch] = capture(partial(self._add_token, variant), graph)
+                    self._tokens.capture((variant, batch), partial(self._stages, variant), self.frames, graph)
                 self.run_batch(variant)
         self.is_polled = not self._tokens
 

@@ -31,16 +31,20 @@ class Block:
 
     def views(self, memory: Tensor, batch: int = 1) -> dict[str, Tensor]:
         """For several calls, these are copies."""
-        lanes, views = self._lanes(memory, batch), {}
-        for name, (shape, dtype) in self._buffers.items():
-            values = lanes[:, self._starts[name] :].view(dtype)[:, : math.prod(shape)]
-            views[name] = values.contiguous().view(-1, *shape[1:])
-        return views
+        arrays = self.arrays(self.lanes(memory, batch)).items()
+        return {name: values.contiguous().view(-1, *self._buffers[name][0][1:]) for name, values in arrays}
+
+    def arrays(self, lanes: Tensor) -> dict[str, Tensor]:
+        """Each in its place, as [batch, values]."""
+        return {
+            name: lanes[:, self._starts[name] :].view(dtype)[:, : math.prod(shape)]
+            for name, (shape, dtype) in self._buffers.items()
+        }
 
     def frames(self, memory: Tensor, batch: int = 1) -> Tensor:
-        return self._lanes(memory, batch)[:, self.frames_start :]
+        return self.lanes(memory, batch)[:, self.frames_start :]
 
-    def _lanes(self, memory: Tensor, batch: int) -> Tensor:
+    def lanes(self, memory: Tensor, batch: int) -> Tensor:
         return memory[: batch * self.lane_size if batch > 1 else None].view(batch, -1)
 
 

@@ -25,6 +25,7 @@ Ranges = tuple[tuple[float, float], ...]
 """For each joint, the lowest and highest of its usual values in training."""
 MAX_CAMERAS = 16
 WARM_UP_PROMPT = "wait"
+TOKEN_STAGE = "token"
 FAMILY_OPTIONS = (
     *("steps", "lerobot_version", "statistics", "embodiment", "action_tokenizer"),
     *("dit_cache", "variant", "shift", "predict_frames"),
@@ -71,6 +72,8 @@ class Camera:
     size: tuple[int, int]
     """Height and width in training. Any other size is resized as training would have."""
     presence: Literal["required", "optional", "unused"] = "required"
+    keeps_proportions: bool = False
+    """Frames of other proportions than `size` are refused."""
 
 
 @dataclass(frozen=True)
@@ -93,6 +96,8 @@ class Signature:
     """The actions of which a robot gets only the sign."""
     unused_rows: int = 0
     """Those at the end of the model's chunk that training left out."""
+    prompts: tuple[str, ...] = ()
+    """The only ones that the model takes, if it does not take any."""
 
     def __post_init__(self) -> None:
         if all(camera.presence == "unused" for camera in self.cameras):
@@ -103,6 +108,9 @@ class Signature:
     @property
     def horizon(self) -> int:
         return self.noise_shape[0] - self.unused_rows
+
+    def made_up_prompt(self, usual: str) -> str:
+        return self.prompts[0] if self.prompts else usual
 
     def switched(self, actions: Floats) -> Floats:
         """Apart from `Processor.decode`, so that a check of rounding errors sees no jump."""
@@ -199,7 +207,10 @@ class WorldNetwork(Network, Protocol):
 
 @runtime_checkable
 class TokenNetwork(Network, Protocol):
-    """Its last stage takes no input, and adds a token to each request's `output` until all are `finished`."""
+    """Its `TOKEN_STAGE` takes no input, and adds a token to each request until all are `finished`.
+
+    Any stages after it then run once. The call's result is `output`.
+    """
 
     output: Tensor
     finished: Tensor
@@ -240,6 +251,10 @@ class Model:
     """Where a new prompt takes long: starts on them, and gives what to wait for. None once all are known."""
     continues: bool = True
     """Whether it can continue committed actions, by real-time chunking."""
+    draws: bool = True
+    """Whether its actions come from noise, in `steps`. Otherwise it writes at most so many tokens."""
+    explain: Callable[[Floats], str] | None = None
+    """From a call's output, the reasoning that the model wrote before it acted."""
     probe: Processor | None = None
     """Where rounding can change the actions outright, as it can a token: gives numbers that it cannot."""
 

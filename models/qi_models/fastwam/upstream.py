@@ -49,7 +49,7 @@ class PickledTensors:
         if not path.is_file():
             raise LoadError(f"{path} is missing; a .pt checkpoint must be a file on this machine")
         self.files: Sequence[Path] = [path]
-        self._stamp = stamp(self.files)
+        self._stamp, self.rename = stamp(self.files), canonical_names
         try:
             content = torch.load(path, "cpu", weights_only=True, mmap=True)
         except Exception as error:  # Whatever its unpickler or its zip reader meets.
