@@ -7,33 +7,20 @@ import math
 from dataclasses import dataclass
 from functools import lru_cache
 from importlib import import_module
-from typing import NamedTuple
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from numpy.typing import NDArray
 
-from qi_kernels.frames import Canvas, Frame
+from qi_kernels.frames import Frame
 from qi_models.extras import needing_extra
 from qi_models.groot.config import Images
-from qi_models.groot.tensors import MERGE
 from qi_models.interface import Image
+from qi_models.layers.qwen_vision import MERGE, Grid
 
 Size = tuple[int, int]
 Pixels = NDArray[np.uint8]
-
-
-class Grid(NamedTuple):
-    """Of a frame's tokens."""
-
-    rows: int
-    columns: int
-
-
-def canvas_for(grid: Grid, patch: int) -> Canvas:
-    """The frame lies at its top left."""
-    return Canvas(max(grid) * MERGE * patch, patch, pad=0.0, quantized=False)
 
 
 @dataclass(frozen=True)
@@ -67,7 +54,7 @@ class Resizer:
         return self.fit(pixels, grid)
 
     def fit(self, pixels: Image, grid: Grid) -> Frame:
-        final = (grid.rows * MERGE * self.patch, grid.columns * MERGE * self.patch)
+        final = grid.size(self.patch)
         return Frame(_bicubic(pixels, final), _unfiltered(final))
 
     def _plan(self, size: Size) -> tuple[Size, Size, Size]:

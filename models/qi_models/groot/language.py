@@ -6,15 +6,15 @@ Outside, the images' tokens come first and the text's after them. Only Qwen3 nee
 from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from qi_kernels.ops import Span, Stream, Weight
-from qi_models.groot.blocks import DIFFUSERS_EPSILON, Blocks, Norm
-from qi_models.groot.images import Grid
+from qi_kernels.ops import Span
 from qi_models.groot.processor import Workload
-from qi_models.groot.tensors import DIFFUSERS, EMBEDDING, HEAD, LANGUAGE, MIXER, Sizes
+from qi_models.groot.tensors import EMBEDDING, LANGUAGE, MIXER, Sizes
+from qi_models.layers.blocks import DIFFUSERS, DIFFUSERS_EPSILON, Blocks, Norm, attend_to_all
 from qi_models.layers.decoder import Context, Decoder, origin, plain_norms, rotary_frequencies, rotary_table
+from qi_models.layers.dit import HEAD
+from qi_models.layers.qwen_vision import Grid, lay_out_chat
 from qi_models.weights import Loader
 
 
@@ -53,33 +53,15 @@ class Language:
                 stream = self.qwen.enter(stream.values.index_add(1, chat.places[:count], tapped), index)
             stream = self.qwen.run_layer(index, stream, context)
 
-        def attend(stream: Stream, qkv: Weight) -> Tensor:
-            q, k, v = ops.linear(stream, qkv).unflatten(-1, (3, self.sizes.mixer.heads, -1)).unbind(2)
-            return ops.attend(q, k, v, Span(length, count))
-
         # GR00T reads the last layer before Qwen3's own final norm.
         values = self.final_norm.apply(stream.values.index_select(1, chat.places[:total]))
-        stream = self.mixer.norms[0].start(ops, values)
-        for index in range(self.sizes.mixer.depth)[:depth]:
-            stream = self.mixer.run(index, stream, attend)
-        return stream.values.to(ops.dtype)
+        attend = attend_to_all(ops, self.sizes.mixer.heads, Span(length, count))
+        return self.mixer(self.mixer.norms[0].start(ops, values), attend, depth).values.to(ops.dtype)
 
     def _lay_out(self, grid: Grid, workload: Workload) -> Chat:
-        """A position is a time, a row and a column. In text all three count up together."""
-        area, first_text = grid.rows * grid.columns, workload.views * grid.rows * grid.columns
-        picture = F.pad(torch.cartesian_prod(*map(torch.arange, grid)), (1, 0))
-        sources, positions, now = [], [], 0
-        for token in range(workload.tokens):
-            sources.append(torch.tensor([first_text + token]))
-            positions.append(torch.full((1, 3), now))
-            now += 1
-            if token in workload.openings:
-                sources.append(torch.arange(area) + area * workload.openings.index(token))
-                positions.append(picture + now)
-                now += max(grid)
-
-        config, order = self.sizes.backbone.text_config, torch.cat(sources)
+        order, positions = lay_out_chat(workload.tokens, dict.fromkeys(workload.openings, grid))
+        config = self.sizes.backbone.text_config
         frequencies = rotary_frequencies(self.sizes.language.head_dim, config.rope_theta)
         axes = [n % 3 if n < 3 * config.mrope_section[n % 3] else 0 for n in range(len(frequencies))]
-        angles, device = torch.cat(positions)[:, axes] * frequencies, self.ops.device
+        angles, device = positions[:, axes] * frequencies, self.ops.device
         return Chat(order.to(device), order.argsort().to(device), rotary_table(angles, device).contiguous())

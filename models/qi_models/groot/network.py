@@ -6,12 +6,11 @@ import torch
 from torch import Tensor
 
 from qi_models.groot.dit import Dit
-from qi_models.groot.images import Grid
 from qi_models.groot.language import Language
 from qi_models.groot.processor import Variant, Workload
 from qi_models.groot.tensors import VISION, Sizes
-from qi_models.groot.vision import Vision
 from qi_models.interface import Stage
+from qi_models.layers.qwen_vision import Grid, Tower
 from qi_models.weights import Loader
 
 BRIEF_DEPTH = 4
@@ -27,7 +26,8 @@ class GrootNetwork:
             "state": ((1, 1, sizes.state_width), torch.float32),
             **self.sampler.buffers,
         }
-        self.vision = Vision(load / VISION, sizes, workload.grids, workload.views)
+        self.views = workload.views
+        self.vision = Tower(load / VISION, sizes.tower, workload.grids, workload.views)
         self.language = Language(load, sizes, workload)
         self.dit = Dit(load, sizes, self.sampler)
 
@@ -36,7 +36,9 @@ class GrootNetwork:
         grid = Grid(variant.rows, variant.columns)
 
         def vision(frames: Tensor) -> Tensor:
-            return self.vision(frames, grid, 1 + min(self.sizes.taps, default=0) if brief else None)
+            patches = self.ops.patchify(frames, self.views, grid.canvas(self.sizes.patch))
+            tokens = self.vision(patches, grid, 1 + min(self.sizes.taps, default=0) if brief else None)
+            return tokens.unflatten(1, (len(length), -1))
 
         def language(images: Tensor) -> Tensor:
             return self.language(images, inputs["tokens"][:, : variant.tokens], length, grid, depth)

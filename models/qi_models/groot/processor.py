@@ -9,8 +9,9 @@ import numpy as np
 
 from qi_models.errors import LoadError, RequestError
 from qi_models.groot.embodiment import Embodiment
-from qi_models.groot.images import Grid, Resizer
+from qi_models.groot.images import Resizer
 from qi_models.interface import Call, Floats, Image, Observation, Signature
+from qi_models.layers.qwen_vision import Grid
 from qi_models.sampler import Arrays, Euler, Prefix
 from qi_models.tokenizer import Tokenizer, check_ids
 

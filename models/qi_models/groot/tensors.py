@@ -7,15 +7,13 @@ from qi_models.groot.config import Architecture, Backbone
 from qi_models.layers.blocks import DIFFUSERS, Names, Stack
 from qi_models.layers.decoder import DecoderSizes, Style
 from qi_models.layers.dit import DIT, HEAD, USED_AT_LOAD, dit_shapes
+from qi_models.layers.qwen_vision import QWEN, TowerSizes
 from qi_models.ruler import Ruler
 from qi_models.weights import Shapes, count_parameters, expect, renamed, under, with_biases
 
 VISION, LANGUAGE = "backbone.model.model.visual", "backbone.model.model.language_model"
 EMBEDDING = f"{LANGUAGE}.embed_tokens"
 MIXER = f"{HEAD}.vl_self_attention"
-MERGE = 2
-"""A square of this many patches a side makes one token."""
-QWEN = Names("blocks", ("attn.qkv",), "attn.proj", "mlp.linear_fc1", "mlp.linear_fc2")
 
 
 @dataclass(frozen=True)
@@ -37,8 +35,11 @@ class Sizes:
 
     @property
     def taps(self) -> tuple[int, ...]:
-        """The image encoder's layers that also feed the language model's first ones."""
         return self.backbone.vision_config.deepstack_visual_indexes
+
+    @property
+    def tower(self) -> TowerSizes:
+        return TowerSizes(self.vision, self.language.width, self.patch, self.position_side, self.taps)
 
     def shapes(self) -> Shapes:
         """With one embodiment's projections."""
@@ -50,28 +51,15 @@ class Sizes:
             "state_encoder.layer2": (width, self.hidden),
         }
         return (
-            with_biases(under(VISION, self._vision()) | under(MIXER, mixer) | under(HEAD, head))
+            under(VISION, self.tower.shapes())
+            | with_biases(under(MIXER, mixer) | under(HEAD, head))
             | dit_shapes(self.dit, language, self.hidden, actions, actions, self.action_positions)
             | under(LANGUAGE, self.language.shapes())
             | {f"{EMBEDDING}.weight": (self.vocabulary, language)}
-            | {f"{VISION}.pos_embed.weight": (self.position_side**2, self.vision.width)}
         )
 
     def resident_parameters(self) -> int:
         return count_parameters(self.shapes(), *USED_AT_LOAD)
-
-    def _vision(self) -> Shapes:
-        width, merged = self.vision.width, MERGE**2 * self.vision.width
-        shapes = self.vision.shapes(QWEN, dict.fromkeys(("norm1", "norm2"), (width,)))
-        mergers = {"merger": width} | {f"deepstack_merger_list.{i}": merged for i in range(len(self.taps))}
-        for name, normed in mergers.items():
-            parts = {
-                "norm": (normed,),
-                "linear_fc1": (merged, merged),
-                "linear_fc2": (self.language.width, merged),
-            }
-            shapes |= under(name, parts)
-        return shapes | {"patch_embed.proj": (width, 3, 2, self.patch, self.patch)}
 
 
 def canonical_names(keys: list[str]) -> dict[str, str]:

@@ -1,1 +1,0 @@
-from qi_models.layers.blocks import *  # noqa: F403
