@@ -14,11 +14,10 @@ from lerobot.policies.fastwam.wan import ActionDiT, FastWAM, MoT, WanVideoDiT
 from transformers import UMT5Config, UMT5EncoderModel
 
 from qi_models.fastwam.lerobot import Config
-from qi_models.fastwam.parts import used_names, vae_shapes
-from qi_models.fastwam.random import FULL, VAE
+from qi_models.fastwam.random import FULL
 from qi_models.fastwam.tensors import canonical_names, check_sizes
-from qi_models.interface import Options
 from qi_models.layers import umt5
+from qi_models.layers.wan_files import FULL_VAE, used_names, vae_shapes
 from scripts import fastwam_recordings
 from scripts.fastwam_recordings import COMMITTED, SHAPES, VIDEO
 from scripts.recordings import TOLERANCE, read_cases
@@ -55,8 +54,8 @@ def test_names_and_shapes_at_full_size():
 @pytest.mark.parametrize("decodes", [False, True])
 def test_names_and_shapes_of_the_vae_at_full_size(decodes):
     with torch.device("meta"):
-        vae = AutoencoderKLWan(**VAE.model_dump(mode="json"), z_dim=48, in_channels=12, out_channels=12)
-    assert shapes(vae, used_names(decodes)) == vae_shapes(VAE, Options(predict_frames=decodes))
+        vae = AutoencoderKLWan(**FULL_VAE.model_dump(mode="json"), z_dim=48, in_channels=12, out_channels=12)
+    assert shapes(vae, used_names(decodes)) == vae_shapes(FULL_VAE, decodes)
 
 
 def test_names_and_shapes_of_umt5_at_full_size():

@@ -3,19 +3,17 @@
 from dataclasses import replace
 from pathlib import Path
 
-import torch
-from torch import Tensor
-
 from qi_models.errors import LoadError
 from qi_models.fastwam import lerobot, random, upstream
 from qi_models.fastwam.network import FastWamNetwork
 from qi_models.fastwam.parts import Parts
 from qi_models.fastwam.processor import FastWamProcessor
-from qi_models.fastwam.tensors import ACTION, VAE, Sizes
+from qi_models.fastwam.tensors import ACTION, Sizes
 from qi_models.interface import WARM_UP_PROMPT, Model, Options
+from qi_models.layers.wan_files import WithVae
 from qi_models.layers.wan_vae import vae_parameters
 from qi_models.sampler import reused_steps
-from qi_models.weights import RandomTensors, Rows, Tensors, builder
+from qi_models.weights import RandomTensors, Tensors, builder
 
 
 def open_checkpoint(path: Path, options: Options) -> Model:
@@ -26,16 +24,6 @@ def open_checkpoint(path: Path, options: Options) -> Model:
 
 def open_random(family: str, tiny: bool, options: Options) -> Model:
     return _model(*random.read(tiny, options), options, "random weights")
-
-
-class _WithVae:
-    def __init__(self, own: Tensors, vae: Tensors) -> None:
-        self._own, self._vae, self.files = own, vae, [*own.files, *vae.files]
-        self.shapes = own.shapes | {f"{VAE}.{name}": shape for name, shape in vae.shapes.items()}
-
-    def read(self, name: str, device: torch.device, dtype: torch.dtype, rows: Rows = None) -> Tensor:
-        source = self._own if name in self._own.shapes else self._vae
-        return source.read(name.removeprefix(f"{VAE}."), device, dtype, rows)
 
 
 def _model(
@@ -60,13 +48,12 @@ def _model(
         sampler=replace(sampler, steps=steps, shift=options.shift or sampler.shift, reused=reused),
         tasks=(*options.tasks, WARM_UP_PROMPT),
     )
-    whole = _WithVae(tensors, parts.vae_tensors)
-
+    whole, vae = WithVae(tensors, parts.vae.tensors), parts.vae.config
     build = builder(
-        whole, (ACTION,), FastWamNetwork, sizes, parts.vae, processor.workload(), options.predict_frames
+        whole, (ACTION,), FastWamNetwork, sizes, vae, processor.workload(), options.predict_frames
     )
     parameters = sizes.resident_parameters(options.predict_frames or processor.kind != "base")
-    parameters += vae_parameters(parts.vae_tensors.shapes)
+    parameters += vae_parameters(parts.vae.tensors.shapes)
     return Model(
         "fastwam",
         processor,

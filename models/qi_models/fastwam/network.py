@@ -13,12 +13,13 @@ import torch
 from torch import Tensor
 
 from qi_models.fastwam.mosaic import Mosaic
-from qi_models.fastwam.tensors import ACTION, STATE, VAE, VIDEO, Sizes
-from qi_models.fastwam.video import Scene, VideoNetwork, VideoPlan, to_tokens
+from qi_models.fastwam.tensors import ACTION, STATE, VIDEO, Sizes
+from qi_models.fastwam.video import Scene, VideoNetwork, VideoPlan
 from qi_models.interface import Stage
 from qi_models.layers.wan_decoder import WanDecoder
 from qi_models.layers.wan_dit import Context, Pass, WanDit, rotary_angles
-from qi_models.layers.wan_vae import VaeConfig, WanEncoder, to_patches
+from qi_models.layers.wan_files import VAE
+from qi_models.layers.wan_vae import VaeConfig, WanEncoder, to_latents, to_patches, to_tokens
 from qi_models.sampler import Euler, Moment, StepCache
 from qi_models.weights import Loader
 
@@ -117,7 +118,8 @@ class FastWamNetwork:
         yield (future := video.noise)
         for step in range(self.sampler.steps):
             yield (future := video.denoise(future, step, scene))
-        yield from self.decoder()(video.to_latents(torch.cat([present, future.to(present.dtype)], 1)))
+        tokens = torch.cat([present, future.to(present.dtype)], 1)
+        yield from self.decoder()(to_latents(tokens, video.rows, video.columns))
 
     def _encode(self, frames: Tensor) -> Tensor:
         patches = self.ops.patchify(frames, len(self.mosaic.tiles), self.mosaic.canvas)

@@ -1,6 +1,5 @@
 """The frozen parts that no FastWAM checkpoint holds: Wan2.2's VAE, UMT5 and its tokenizer."""
 
-import re
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -10,22 +9,19 @@ import tokenizers
 
 from qi_models.errors import LoadError
 from qi_models.fastwam.prompts import DiskCache, Encoder, encode_apart
-from qi_models.files import first_line, read_json, stamp
+from qi_models.files import first_line, stamp
 from qi_models.interface import Options
 from qi_models.layers.umt5 import Umt5
-from qi_models.layers.wan_decoder import decoder_shapes
-from qi_models.layers.wan_vae import VaeConfig, encoder_shapes
+from qi_models.layers.wan_files import Vae, read_vae
 from qi_models.sources import fetch_checkpoint
 from qi_models.tokenizer import locate_tokenizer
-from qi_models.weights import Shapes, TensorFile, Tensors, expect
 
 WAN, UMT5 = "Wan-AI/Wan2.2-TI2V-5B-Diffusers", "google/umt5-xxl"
 END = "</s>"
 
 
 class Parts(NamedTuple):
-    vae: VaeConfig
-    vae_tensors: Tensors
+    vae: Vae
     tokenize: Callable[[str], list[int]]
     """With the token that ends a text."""
     encoder: Encoder
@@ -38,14 +34,7 @@ def find_parts(
     tokenize, vocabulary = _read_tokenizer(
         locate_tokenizer(options.tokenizer, folder, tokenizer, ("tokenizer.json",))
     )
-    vae_folder = _find(folder, "vae", WAN, options)
-    vae = read_json(vae_folder / "config.json", VaeConfig)
-    tensors = TensorFile(
-        vae_folder / "diffusion_pytorch_model.safetensors", used_names(options.predict_frames)
-    )
-    expect(tensors.shapes, vae_shapes(vae, options), tensors.path)
-    tensors.require_floats()
-
+    vae = read_vae(_find(folder, "vae", WAN, options), options.predict_frames)
     umt5 = Umt5(_find(folder, "text_encoder", text_encoder, options))
     if umt5.config.d_model != text_width or umt5.config.vocab_size < vocabulary:
         raise LoadError(
@@ -54,11 +43,7 @@ def find_parts(
         )
     identity = stamp([*umt5.tensors.files, umt5.folder / "config.json"])
     encoder = DiskCache(partial(encode_apart, umt5.folder), identity, options.cache_dir / "prompts")
-    return Parts(vae, tensors, tokenize, encoder)
-
-
-def vae_shapes(vae: VaeConfig, options: Options) -> Shapes:
-    return encoder_shapes(vae) | (decoder_shapes(vae) if options.predict_frames else {})
+    return Parts(vae, tokenize, encoder)
 
 
 def _find(folder: Path, part: str, repository: str, options: Options) -> Path:
@@ -69,11 +54,6 @@ def _find(folder: Path, part: str, repository: str, options: Options) -> Path:
         ).absolute()
     except LoadError as error:
         raise LoadError(f"{folder / part} is missing, and {error}") from error
-
-
-def used_names(decodes: bool) -> Callable[[list[str]], dict[str, str]]:
-    unused = re.compile(r"encoder.*time_conv" + ("" if decodes else "|decoder|post_quant_conv"))
-    return lambda keys: {key: key for key in keys if not unused.match(key)}
 
 
 def _read_tokenizer(path: Path) -> tuple[Callable[[str], list[int]], int]:

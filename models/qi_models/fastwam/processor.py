@@ -9,6 +9,7 @@ from functools import cached_property, lru_cache
 
 import ftfy
 import numpy as np
+import torch
 
 from qi_models.errors import RequestError
 from qi_models.fastwam.mosaic import Mosaic
@@ -16,8 +17,10 @@ from qi_models.fastwam.network import Kind, Variant, Workload
 from qi_models.fastwam.prompts import Encoder, Ids, PromptCache
 from qi_models.fastwam.video import VideoPlan
 from qi_models.interface import Call, Floats, Observation, Signature
+from qi_models.joints import Joints
 from qi_models.normalize import Normalizer
 from qi_models.sampler import Arrays, Euler, Prefix
+from qi_models.units import Units
 
 TEMPLATE = "A video recorded from a robot's point of view executing the following instruction: {task}"
 KEY_BUCKETS, KEY_UNIT = (48, 80), 16
@@ -100,6 +103,10 @@ class FastWamProcessor:
         actions, grippers = self.action_normalizer.restore(output), list(self.signature.switches)
         actions[:, grippers] = 1 - 2 * actions[:, grippers]
         return actions.astype(np.float64)
+
+    def units(self, device: torch.device) -> Units:
+        normalizers, grippers = (self.state_normalizer, self.action_normalizer), self.signature.switches
+        return Units(device, *normalizers, Joints(), flipped=grippers, state_limit=self.state_limit)
 
 
 @lru_cache(maxsize=256)

@@ -8,13 +8,13 @@ import numpy as np
 
 from qi_models.fastwam import upstream
 from qi_models.fastwam.mosaic import Mosaic
-from qi_models.fastwam.parts import Parts, vae_shapes
+from qi_models.fastwam.parts import Parts
 from qi_models.fastwam.processor import FastWamProcessor
 from qi_models.fastwam.prompts import Ids, Rows
 from qi_models.fastwam.tensors import HEAD_DIM, Sizes
 from qi_models.interface import Camera, Options
 from qi_models.layers.wan_dit import DitSizes
-from qi_models.layers.wan_vae import LATENTS, VaeConfig
+from qi_models.layers.wan_files import random_vae
 from qi_models.normalize import Normalizer
 from qi_models.robot import Tile
 from qi_models.tokenizer import hashing_tokenizer
@@ -24,29 +24,17 @@ VIDEO = DitSizes(30, 3072, 14336, 24, HEAD_DIM, text_width=4096, time_width=256)
 FULL = Sizes(VIDEO, replace(VIDEO, width=1024, hidden=4096), state_dim=8, action_dim=7)
 TINY_VIDEO = DitSizes(2, 64, 96, 2, 32, text_width=32, time_width=16)
 TINY = replace(FULL, video=TINY_VIDEO, action=replace(TINY_VIDEO, width=32, hidden=64))
-VAE = VaeConfig(
-    base_dim=160,
-    decoder_base_dim=256,
-    dim_mult=(1, 2, 4, 4),
-    num_res_blocks=2,
-    temperal_downsample=(False, True, True),
-    latents_mean=[0] * LATENTS,
-    latents_std=[1] * LATENTS,
-    is_residual=True,
-    patch_size=2,
-)
-TINY_VAE = VAE.model_copy(update={"base_dim": 8, "decoder_base_dim": 8, "num_res_blocks": 1})
 TINY_SIDE, VOCABULARY = 64, 256384
 
 
 def read(tiny: bool, options: Options) -> tuple[Tensors, Sizes, Parts, FastWamProcessor]:
     """With a preset, as upstream trains for it. Without, two cameras under LeRobot's kind of names."""
     robot, training = upstream.find_robot(options.preset or "libero")
-    sizes, vae = (TINY, TINY_VAE) if tiny else (FULL, VAE)
+    sizes = TINY if tiny else FULL
     sizes = replace(sizes, state_dim=len(robot.state_names), action_dim=len(robot.actions.names))
     encode = hashing_tokenizer(VOCABULARY).encode
     encoder = partial(_draw_rows, sizes.video.text_width)
-    parts = Parts(vae, _tensors(vae_shapes(vae, options)), lambda text: [*encode(text), 0], encoder)
+    parts = Parts(random_vae(tiny, options.predict_frames), lambda text: [*encode(text), 0], encoder)
     state, actions = (Normalizer.identity(dim, np.float32) for dim in (sizes.state_dim, sizes.action_dim))
     processor = upstream.make_processor(robot, training, sizes, parts, state, actions, options)
     if not options.preset:

@@ -10,7 +10,7 @@ from qi_models.layers.wan_dit import DitSizes
 from qi_models.layers.wan_vae import LATENTS, REDUCTION
 from qi_models.weights import Shapes, expect, with_biases
 
-VIDEO, ACTION, STATE, VAE = "video", "action", "proprio_encoder", "vae"
+VIDEO, ACTION, STATE = "video", "action", "proprio_encoder"
 PATCH = 2
 TOKEN_PIXELS = PATCH * REDUCTION
 HEAD_DIM = 128

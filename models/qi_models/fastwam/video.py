@@ -7,7 +7,7 @@ from torch import Tensor
 
 from qi_models.fastwam.tensors import PATCH, TOKEN_PIXELS
 from qi_models.layers.wan_dit import Context, DitSizes, Pass, WanDit, rotary_angles
-from qi_models.layers.wan_vae import FRAMES_PER_LATENT, LATENTS
+from qi_models.layers.wan_vae import FRAMES_PER_LATENT, LATENTS, to_tokens
 from qi_models.sampler import Euler
 from qi_models.weights import Loader
 
@@ -67,16 +67,6 @@ class VideoNetwork:
             stream, Pass(cache, self.angles[self.present_tokens :], scene.context, moment), scene.depth
         )
         return future.add(self.ops.linear(stream, self.head.at(moment)), alpha=-self.sampler.lengths[step])
-
-    def to_latents(self, tokens: Tensor) -> Tensor:
-        blocks = tokens.view(-1, self.rows, self.columns, PATCH, PATCH, LATENTS)
-        return blocks.transpose(2, 3).flatten(3, 4).flatten(1, 2)
-
-
-def to_tokens(latents: Tensor) -> Tensor:
-    """[frames, height, width, 48] to [frames, tokens, 192], in the order in which the video head writes."""
-    blocks = latents.unflatten(2, (-1, PATCH)).unflatten(1, (-1, PATCH))
-    return blocks.transpose(2, 3).reshape(len(latents), -1, LATENTS * PATCH**2)
 
 
 def draw_noise(shape: tuple[int, ...], seed: int) -> Tensor:

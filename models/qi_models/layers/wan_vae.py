@@ -19,6 +19,8 @@ from qi_models.robot import Count
 from qi_models.weights import Loader, Shapes, with_biases
 
 PATCH, REDUCTION, LATENTS, FRAMES_PER_LATENT = 2, 16, 48, 4
+TOKEN_SIDE = 2
+"""A video network's token is a square of latents."""
 SPARE_CHANNELS = (0, 4)
 """The tensor cores take 16 channels, and not 12."""
 CUBE, POINT = (3, 3, 3), (1, 1, 1)
@@ -155,7 +157,7 @@ class WanEncoder:
         self.exit = self.ops.pack(torch.tensordot(mixer, kernel, 1), mixer @ bias + (mixer_bias - mean) / std)
 
     def __call__(self, patches: Tensor) -> Tensor:
-        """From `to_patches` of an image in [-1, 1] to standardised latents, [1, height, width, 48]."""
+        """From `to_patches` of an image in [-1, 1] to standardised latents, [batch, height, width, 48]."""
         ops = self.ops
         x = ops.convolve(patches, self.entry)
         for level in self.levels:
@@ -170,6 +172,18 @@ def to_patches(image: Tensor) -> Tensor:
     """[height, width, 3] to [1, height / 2, width / 2, 16]: the encoder's channels, then spare ones."""
     blocks = image.unflatten(1, (-1, PATCH)).unflatten(0, (-1, PATCH))
     return F.pad(blocks.permute(0, 2, 4, 3, 1).flatten(2)[None], SPARE_CHANNELS)
+
+
+def to_tokens(latents: Tensor) -> Tensor:
+    """[frames, height, width, 48] to [frames, tokens, 192], in the order in which a video head writes."""
+    blocks = latents.unflatten(2, (-1, TOKEN_SIDE)).unflatten(1, (-1, TOKEN_SIDE))
+    return blocks.transpose(2, 3).reshape(len(latents), -1, LATENTS * TOKEN_SIDE**2)
+
+
+def to_latents(tokens: Tensor, rows: int, columns: int) -> Tensor:
+    """Undoes `to_tokens`, for frames of so many tokens down and across."""
+    blocks = tokens.view(-1, rows, columns, TOKEN_SIDE, TOKEN_SIDE, LATENTS)
+    return blocks.transpose(2, 3).flatten(3, 4).flatten(1, 2)
 
 
 def _level(load: Loader, config: VaeConfig, index: int) -> Level:
