@@ -55,11 +55,11 @@ class Slot:
         """`memory` is what the network reads. Frames of up to `ahead_bytes` can be sent ahead."""
         self._memory, self._lane_size = memory, block.lane_size
         size = block.lane_size if is_small else block.size
-        self._host = torch.empty(size, dtype=torch.uint8, pin_memory=memory.is_cuda)
-        self._start = self._end = block.frames_start
+        self.host = torch.empty(size, dtype=torch.uint8, pin_memory=memory.is_cuda)
+        self._start = self.end = block.frames_start
         # Through numpy: torch's CPU operations can wake its thread pool, which stalls for milliseconds.
-        self._arrays = {name: view.numpy().reshape(-1) for name, view in block.views(self._host).items()}
-        self._frames = frames.FrameWriter(self._host[self._start :].numpy())
+        self.arrays = {name: view.numpy().reshape(-1) for name, view in block.views(self.host).items()}
+        self._frames = frames.FrameWriter(self.host[self._start :].numpy())
         self._written: dict[str, NDArray[Any]] = {}
         self._ahead, self._is_ahead = memory.new_empty(ahead_bytes), False
         self._stream = torch.cuda.Stream() if ahead_bytes else None
@@ -69,21 +69,21 @@ class Slot:
     @property
     def fits_lane(self) -> bool:
         """Whether its call can join a batch."""
-        return self._end <= self._lane_size
+        return self.end <= self._lane_size
 
     def holds(self, call: Call) -> bool:
-        return self._start + frames.used_bytes(call.frames) <= len(self._host)
+        return self._start + frames.used_bytes(call.frames) <= len(self.host)
 
     def write(self, call: Call) -> None:
         self.write_arrays(call.arrays)
-        self._end, self._is_ahead = self._start + self._frames.write(call.frames), False
+        self.end, self._is_ahead = self._start + self._frames.write(call.frames), False
 
     def write_arrays(self, arrays: Mapping[str, NDArray[Any]]) -> None:
         """A read-only array is taken for a constant, and not written twice in a row."""
         for name, array in arrays.items():
             if self._written.get(name) is array and not array.flags.writeable:
                 continue
-            target, self._written[name] = self._arrays[name], array
+            target, self._written[name] = self.arrays[name], array
             if array.size == target.size:
                 target[:] = array.ravel()
             else:
@@ -92,24 +92,24 @@ class Slot:
 
     def send_ahead(self) -> None:
         """Moves the frames to the GPU, beside the call that runs there. The arrays may still change."""
-        size = self._end - self._start
+        size = self.end - self._start
         if self._stream and size <= len(self._ahead):
             with torch.cuda.stream(self._stream):
-                self._ahead[:size].copy_(self._host[self._start : self._end], non_blocking=True)
+                self._ahead[:size].copy_(self.host[self._start : self.end], non_blocking=True)
             self._stream.synchronize()
             self._is_ahead = True
 
     def upload(self, lane: int = 0) -> None:
         """On the current stream."""
         # Slicing a tensor takes as long as starting the copy, and the size seldom changes.
-        if self._copies_are_for != (self._end, self._is_ahead, lane):
+        if self._copies_are_for != (self.end, self._is_ahead, lane):
             memory, split = (
                 self._memory[lane * self._lane_size :],
-                self._start if self._is_ahead else self._end,
+                self._start if self._is_ahead else self.end,
             )
-            self._copies = [(memory[:split], self._host[:split])]
+            self._copies = [(memory[:split], self.host[:split])]
             if self._is_ahead:
-                self._copies.append((memory[split : self._end], self._ahead[: self._end - split]))
-            self._copies_are_for = (self._end, self._is_ahead, lane)
+                self._copies.append((memory[split : self.end], self._ahead[: self.end - split]))
+            self._copies_are_for = (self.end, self._is_ahead, lane)
         for target, source in self._copies:
             target.copy_(source, non_blocking=True)
