@@ -50,6 +50,9 @@ def load(
     rate: Rate = 50,
     seconds: Annotated[float, Option(min=0.1)] = 60,
     deadline_ms: Annotated[float | None, Option(min=0.1, help="The default is one period.")] = None,
+    phase_seed: Annotated[
+        int | None, Option(min=0, help="Draw the robots' phases from it, rather than spread them evenly.")
+    ] = None,
     frame: Frame = None,
     chunking: Chunking = True,
     control_hz: ControlRate = 50,
@@ -57,7 +60,8 @@ def load(
     out: Out = OUT,
 ) -> None:
     """Robots push observations at a set rate, whatever the server does."""
-    plan = Plan(round(robots * rate * seconds), robots, rate, deadline_ms or 1e3 / rate, frame, chunking)
+    requests = round(robots * rate * seconds)
+    plan = Plan(requests, robots, rate, deadline_ms or 1e3 / rate, frame, chunking, phase_seed)
     with _reported(plan, control_hz, out) as recording, open_target(server, flags or []) as target:
         _run_to_the_end(target, recording, scrape_seconds)
 

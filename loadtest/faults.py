@@ -36,6 +36,8 @@ class Faults:
     def __init__(self, target: Target, clients: int, frame: tuple[int, int] | None) -> None:
         self.target, self.clients, self.metadata = target, clients, target.metadata()
         self.observation = sample_observation(self.metadata["inputs"], 0, frame=frame) | {"seed": 0}
+        if prompts := self.metadata.get("prompts"):
+            self.observation["prompt"] = prompts[0]
         self._expected = self._actions()
 
     def of_clients(self) -> dict[str, Callable[[], dict[str, float]]]:

@@ -45,6 +45,7 @@ def summarize(recording: Recording, control_hz: float) -> dict[str, Any]:
         "sent": len(log),
         "outcomes": outcomes,
         "missed": missed,
+        "chunks_by_robot": np.bincount(chunks["robot"], minlength=plan.robots).tolist(),
         "errors": recording.errors,
         "faults": recording.faults,
     }
@@ -58,6 +59,7 @@ def summarize(recording: Recording, control_hz: float) -> dict[str, Any]:
         "latency_during_scrapes_ms": _percentiles(latency[scraped]),
         "send_lag_ms": _percentiles(1e3 * (log["sent"] - log["due"])),
         "server_ms": {name.removesuffix("_ms"): _percentiles(chunks[name]) for name in STAGES},
+        "batches": _batches(recording.scrapes),
         "memory": _memory(recording, warm=chunks["sent"][int(WARM_UP_SHARE * len(chunks))]),
         "tenths": [_pace(part, recording) for part in np.array_split(chunks, 10) if len(part)],
         "roofline": list(roofline(float(np.median(latency)), recording.metadata["horizon"], control_hz)),
@@ -96,6 +98,9 @@ def describe(result: Mapping[str, Any]) -> Iterator[str]:
     if "latency_ms" in result:
         yield f"Round trip, ms: {figures(result['latency_ms'])}"
         yield f"  during scrapes: {figures(result['latency_during_scrapes_ms'])}"
+        if result["plan"]["robots"] > 1:
+            yield f"Chunks of each robot: {' '.join(map(str, result['chunks_by_robot']))}"
+            yield f"Batches: {figures(result['batches'])}"
         yield f"First tenth: {figures(result['tenths'][0])}"
         yield f"Last tenth: {figures(result['tenths'][-1])}"
         yield from (f"{name}: {figures(values)}" for name, values in result["memory"].items())
@@ -120,6 +125,15 @@ def _percentiles(values: NDArray[Any]) -> dict[str, float]:
 def _met_a_scrape(chunks: NDArray[Any], scrapes: list[dict[str, float]]) -> NDArray[np.bool_]:
     began, ended = ([scrape[edge] for scrape in scrapes] for edge in ("began", "ended"))
     return np.searchsorted(began, chunks["answered"]) > np.searchsorted(ended, chunks["sent"])
+
+
+def _batches(scrapes: list[dict[str, float]]) -> dict[str, float]:
+    def grown(name: str) -> float:
+        return scrapes[-1].get(name, 0) - scrapes[0].get(name, 0) if scrapes else 0
+
+    count = grown("qi_batch_size_count")
+    mean = grown("qi_batch_size_sum") / max(count, 1)
+    return {"count": count, "mean_size": mean, "overloads": grown("qi_overloads_total")}
 
 
 def _memory(recording: Recording, warm: float) -> dict[str, dict[str, float]]:

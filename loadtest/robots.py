@@ -8,6 +8,7 @@ from time import monotonic
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from loadtest.target import PATIENCE_SECONDS, api_key
 from qi_server.client import Refused, connect, open_stream
@@ -17,8 +18,14 @@ SCENES = 16
 EPISODE = 500
 """Observations between new prompts."""
 STAGES = ("decode_ms", "queue_ms", "preprocess_ms", "infer_ms", "postprocess_ms", "total_ms")
+TIMES = ("due", "sent", "answered")
 ROW = np.dtype(
-    [("due", "f8"), ("sent", "f8"), ("answered", "f8"), ("outcome", "u1"), *((name, "f4") for name in STAGES)]
+    [
+        ("robot", "u2"),
+        ("outcome", "u1"),
+        *((name, "f8") for name in TIMES),
+        *((name, "f4") for name in STAGES),
+    ]
 )
 
 
@@ -40,6 +47,13 @@ class Plan:
     deadline_ms: float | None = None
     frame: tuple[int, int] | None = None
     chunking: bool = True
+    phase_seed: int | None = None
+
+    def phases(self) -> NDArray[np.float64]:
+        """When in the period each robot sends: evenly spread, or drawn from the seed."""
+        if self.phase_seed is None:
+            return np.arange(self.robots) / self.robots
+        return np.random.default_rng(self.phase_seed).random(self.robots)
 
 
 class Fleet:
@@ -48,30 +62,33 @@ class Fleet:
     ) -> None:
         self.url, self.plan, self.stopped = url, plan, stopped
         self.log = np.zeros(plan.requests, ROW)
+        self.log["robot"] = np.arange(plan.requests) % plan.robots
         for name in STAGES:
             self.log[name] = np.nan
         self.errors: set[str] = set()
         self._shape = (metadata["horizon"], metadata["action_dim"])
         self._scenes = [sample_observation(metadata["inputs"], n, frame=plan.frame) for n in range(SCENES)]
+        self._prompts = metadata.get("prompts")
         self._chunks: dict[int, Any] = {}
 
     async def run(self) -> None:
         robots = range(self.plan.robots)
         if self.plan.rate_hz:
             start = monotonic() + 0.5  # Time to connect.
-            work = [self._push(robot, start, self.plan.rate_hz) for robot in robots]
+            starts = start + self.plan.phases() / self.plan.rate_hz
+            work = [self._push(robot, float(starts[robot]), self.plan.rate_hz) for robot in robots]
         else:
             work = [asyncio.to_thread(self._ask, n) if n % 2 else self._stream_in_turn(n) for n in robots]
         for failure in filter(None, await asyncio.gather(*work, return_exceptions=True)):
             self.errors.add(repr(failure))
 
     async def _push(self, robot: int, start: float, rate_hz: float) -> None:
-        """Open loop: a slow answer delays no observation. The robots are spread evenly over the period."""
+        """Open loop: a slow answer delays no observation."""
         awaited: asyncio.Queue[bool] = asyncio.Queue()
 
         async def send() -> None:
             for row in self._rows(robot):
-                due = start + row / (rate_hz * self.plan.robots)
+                due = start + row // self.plan.robots / rate_hz
                 await asyncio.sleep(due - monotonic())
                 awaited.put_nowait(True)
                 await stream.observe(row, self._observe(robot, row, due), deadline_ms=self.plan.deadline_ms)
@@ -108,7 +125,8 @@ class Fleet:
             yield row
 
     def _observe(self, robot: int, row: int, due: float | None = None) -> dict[str, Any]:
-        observation = self._scenes[row % SCENES] | {"prompt": f"pick up cup {row // EPISODE}"}
+        prompt = self._prompts[0] if self._prompts else f"pick up cup {row // EPISODE}"
+        observation = self._scenes[row % SCENES] | {"prompt": prompt}
         if self.plan.chunking and robot in self._chunks:
             observation |= {"committed_actions": self._chunks[robot][1:], "inference_delay": 1}
         entry, now = self.log[row], monotonic()

@@ -76,6 +76,8 @@ class Chunk(NamedTuple):
     motion: Motion
     limited: dict[str, int]
     far_state: bool
+    weights_version: int
+    reasoning: str | None
     launched: float
     """When the network started. The fields below are seconds."""
     preprocess: float
@@ -88,7 +90,8 @@ class Chunk(NamedTuple):
             "infer_ms": 1e3 * self.gpu,
             "postprocess_ms": 1e3 * self.postprocess,
         }
-        return {"actions": self.actions, "policy_timing": timing}
+        reply = {"actions": self.actions, "policy_timing": timing, "weights_version": self.weights_version}
+        return reply if self.reasoning is None else reply | {"reasoning": self.reasoning}
 
     def timing(self, received: float, decoded: float) -> dict[str, float]:
         """Seconds in each stage, from the message's arrival until now."""

@@ -22,11 +22,14 @@ from qi_server.options import (
     Device,
     DitCache,
     Embodiment,
+    Guidance,
     Kernels,
     LeRobotVersion,
     Model,
+    Planner,
     Precision,
     Preset,
+    PromptFormat,
     Shift,
     Statistics,
     Steps,
@@ -77,10 +80,17 @@ def serve(
     action_tokenizer: ActionTokenizer = None,
     variant: Variant = None,
     shift: Shift = None,
+    planner: Planner = None,
+    guidance: Guidance = None,
+    prompt_format: PromptFormat = None,
     dit_cache: DitCache = None,
     warm_start: WarmStart = None,
     predict_frames: Annotated[
         bool | None, Option("--predict-frames", help="Load what a world model needs to send future frames.")
+    ] = None,
+    weight_updates: Annotated[
+        bool | None,
+        Option("--weight-updates", help="Reload the weights on SIGHUP. It reserves memory for a copy."),
     ] = None,
     onnx_providers: Annotated[
         list[str] | None,

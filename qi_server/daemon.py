@@ -5,8 +5,10 @@ import os
 import signal
 import sys
 import threading
+from contextlib import suppress
 from time import sleep
 
+from qi_models.errors import LoadError
 from qi_server import realtime, systemd
 from qi_server.access import bind
 from qi_server.settings import Settings
@@ -20,6 +22,9 @@ def run_daemon(model: str, settings: Settings) -> None:
     systemd.loading("Starting")
     realtime.reserve_cpus(settings)
     _exit_on_signals()
+    hangup = threading.Event()
+    if settings.weight_updates:
+        signal.signal(signal.SIGHUP, lambda *_: hangup.set())
     ports = bind(settings)
     others = "".join(f", {name} at {ports[name].address}" for name in settings.other_ports)
     # Only now, because torch takes seconds to import, and its threads must inherit the CPUs.
@@ -36,6 +41,10 @@ def run_daemon(model: str, settings: Settings) -> None:
         systemd.ready(status)
         while True:
             sleep(0.2)  # A signal that another thread takes is only handled once this one wakes.
+            if hangup.is_set():
+                hangup.clear()
+                with suppress(LoadError):  # The updater has logged and counted it.
+                    policy.update_weights()
 
 
 def _exit_on_signals() -> None:

@@ -28,6 +28,7 @@ def describe_policy(policy: "Policy", settings: PolicySettings) -> dict[str, Any
             "reused_steps": list(model.reused_steps),
             "warm_start": settings.warm_start,
             "predicts_frames": settings.predict_frames,
+            "weight_updates": settings.weight_updates,
             "max_batch": settings.max_batch,
             "device": backend.gpu.name if backend.gpu else "cpu",
             "random_weights": model.random,

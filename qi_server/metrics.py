@@ -17,10 +17,11 @@ from prometheus_client import (
     ProcessCollector,
     generate_latest,
 )
-from prometheus_client.core import GaugeMetricFamily, Metric, Sample, SummaryMetricFamily
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric, Sample, SummaryMetricFamily
 from prometheus_client.registry import Collector
 
 from qi_models.errors import Cause
+from qi_server.policy import Policy
 from qi_server.sensors import open_sensors
 
 STAGES = ("decode", "queue", "preprocess", "gpu", "postprocess", "total")
@@ -81,6 +82,24 @@ class RecentLatency(Collector):
         yield GaugeMetricFamily(
             "qi_jitter_seconds", f"Standard deviation of the last {WINDOW} latencies.", recent.std()
         )
+
+
+class Weights(Collector):
+    """Read from the policy, because a program may update it without the server."""
+
+    def __init__(self, policy: Policy) -> None:
+        self._policy = policy
+
+    def collect(self) -> Iterator[Metric]:
+        yield GaugeMetricFamily("qi_weights_version", "0 at load.", self._policy.weights_version)
+        if updater := self._policy.updater:
+            updates = CounterMetricFamily("qi_weight_updates", "Updates of the weights.", labels=["outcome"])
+            updates.add_metric(["applied"], updater.applied)
+            updates.add_metric(["refused"], updater.refused)
+            yield updates
+            yield GaugeMetricFamily(
+                "qi_weight_update_pause_seconds", "How long the last one held calls.", updater.pause_seconds
+            )
 
 
 class Paced(Collector):

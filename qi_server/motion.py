@@ -33,7 +33,7 @@ class MotionReader:
         self._continues = model.continues
         self.chunking = "none" if not model.continues else "clamping" if self.clamps else "guidance"
         if settings.warm_start and not model.continues:
-            raise LoadError(f"warm_start is for flow models, and {model.family} is none")
+            raise LoadError(f"warm_start: {model.family} cannot continue a chunk")
         if settings.warm_start and settings.warm_start >= self._horizon:
             raise LoadError(
                 f"warm_start: {settings.warm_start} actions leave nothing of a chunk of {self._horizon}"

@@ -15,7 +15,9 @@ Model = Annotated[str, Argument(help="A folder, a .pt file, a hub id, gs://..., 
 Config = Annotated[Path | None, Option(help="A TOML file of settings.")]
 Preset = Annotated[
     str | None,
-    Option(help="A robot (libero, droid, aloha, robotwin, unitree_g1, FILE.toml) or an openpi config."),
+    Option(
+        help="A robot (libero, droid, aloha, robotwin, unitree_g1, waymo, widescreen, FILE.toml) or an openpi config."
+    ),
 ]
 Tokenizer = Annotated[
     Path | None, Option(help="A SentencePiece model, a tokenizer.json, or a folder with one.")
@@ -40,7 +42,16 @@ BaseModel = Annotated[
 Embodiment = Annotated[str | None, Option(help="GR00T: the embodiment's tag, if the checkpoint has several.")]
 ActionTokenizer = Annotated[Path | None, Option(help="pi0-FAST: the folder of its FAST tokenizer.")]
 Variant = Annotated[str | None, Option(help="base, joint or idm: which a FastWAM .pt was trained as.")]
-Shift = Annotated[float | None, Option(help="The shift of FastWAM's step schedule, which a .pt needs.")]
+Shift = Annotated[
+    float | None, Option(help="The shift of a world model's step schedule; FastWAM's .pt needs it.")
+]
+Planner = Annotated[
+    str | None, Option(help="Qwen-Drive: sft (the default), sft-reasoning, or rl, which always reasons.")
+]
+Guidance = Annotated[
+    float | None, Option(help="Cosmos3: the scale of its text guidance. Any but 3 changes the actions.")
+]
+PromptFormat = Annotated[str | None, Option(help="Cosmos3: text or json, as the checkpoint was trained.")]
 DitCache = Annotated[
     bool | None, Option("--dit-cache", help="Reuse 4 of 10 denoising steps. It changes the actions.")
 ]

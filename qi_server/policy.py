@@ -35,6 +35,7 @@ from qi_server.recorder import Recorder
 from qi_server.samples import sample_observation
 from qi_server.settings import PolicySettings
 from qi_server.slots import BATCHES, FreeSlots
+from qi_server.updates import NO_UPDATES, Updater
 from qi_server.verify import is_plain
 
 log = logging.getLogger(__name__)
@@ -61,15 +62,21 @@ class Policy:
         self.metadata = describe_policy(self, settings)
         self.recorder: Recorder | None = None
         self.frames: FramePredictor | None = None
+        self.updater: Updater | None = None
+        self.weights_version = 0
+        """It only changes under `engine_lock`."""
         self._watch: StateWatch | None = None
         self.engine_lock = threading.Lock()
         self._thread = None if self.backend.gpu else ThreadPoolExecutor(1, "qi-cpu")
-        self.backend.require_room(self.model.parameters)
+        self.backend.require_room(self.model.parameters * (1 + settings.weight_updates))
         if self.model.random:
             log.warning("The model has random weights: its actions mean nothing, and must not move a robot")
         try:
             with self.backend.active(), show_progress(on_progress) as report:
                 self._start(settings, report)
+                if settings.weight_updates:
+                    report("Reserving memory for updates", 0, 1)
+                    self.updater = Updater(self, model if isinstance(model, str) else None, settings)
         except torch.OutOfMemoryError as error:
             raise LoadError(f"too little memory: {first_line(error)}") from error
         except RequestError as error:
@@ -96,6 +103,16 @@ class Policy:
                 raise result
             return result.reply()
 
+    def update_weights(
+        self,
+        source: Mapping[str, torch.Tensor] | str | PathLike[str] | None = None,
+        version: int | None = None,
+    ) -> int:
+        """From a state dict, a checkpoint, or the loaded one again. After a `LoadError`, nothing changed."""
+        if not self.updater:
+            raise LoadError(NO_UPDATES)
+        return self.updater.update(source, version)
+
     def predict_frames(
         self, observation: Mapping[str, Any], is_wanted: Callable[[], bool] = lambda: True
     ) -> NDArray[np.uint8] | None:
@@ -107,6 +124,7 @@ class Policy:
             raise RequestError(NO_FRAMES)
         with np.errstate(all="ignore"):
             call = self.model.processor.encode(self.reader.read(observation))
+        version = self.weights_version
         with self.frames.predicting(call) as slices:
             for work in slices:
                 while (wanted := is_wanted()) and not self.is_idle():
@@ -114,7 +132,9 @@ class Policy:
                 if not wanted:
                     return None
                 with self.engine_lock:
-                    self._compute(work)
+                    if self.weights_version != version:
+                        return None  # Its slices so far were the old weights'.
+                    self.compute(work)
             return self.frames.result()
 
     def is_idle(self) -> bool:
@@ -156,7 +176,7 @@ class Policy:
     def run(self, requests: Sequence[Request]) -> list[Chunk | Exception]:
         """As many as one of the engine's `batch_sizes`, each steered and able to join the others."""
         with self.engine_lock:
-            return self._compute(lambda: self.finish(self.launch(requests)))
+            return self.compute(lambda: self.finish(self.launch(requests)))
 
     def launch(self, requests: Sequence[Request]) -> Flight:
         """The first half of `run`. Hold `engine_lock` until `finish` has returned."""
@@ -183,11 +203,13 @@ class Policy:
             started = perf_counter()
             try:
                 actions, limited = self._actions(request, output)
+                reasoning = self.model.explain(output) if self.model.explain else None
             except Exception as error:
                 results.append(error)
                 continue
+            notes = (request.motion, limited, far_state, self.weights_version, reasoning)
             seconds = (request.seconds, computed - flight.launched, perf_counter() - started)
-            results.append(Chunk(actions, request.motion, limited, far_state, flight.launched, *seconds))
+            results.append(Chunk(actions, *notes, flight.launched, *seconds))
         return results
 
     def _actions(self, request: Request, output: Floats) -> tuple[Floats, dict[str, int]]:
@@ -206,7 +228,7 @@ class Policy:
             self.recorder.add(request.message, observation.noise, actions)
         return actions, limited
 
-    def _compute(self, work: Callable[..., T], *arguments: Any) -> T:
+    def compute(self, work: Callable[..., T], *arguments: Any) -> T:
         """On a CPU, torch is only ever called from one thread.
 
         Each caller would get an OpenMP pool of its own, and with more threads than cores OpenMP puts them
@@ -215,17 +237,18 @@ class Policy:
         return self._thread.submit(work, *arguments).result() if self._thread else work(*arguments)
 
     def _start(self, settings: PolicySettings, report: Report) -> None:
-        self._learn([*settings.tasks, WARM_UP_PROMPT], report)
+        prompt = self.reader.signature.made_up_prompt(WARM_UP_PROMPT)
+        self._learn([*settings.tasks, prompt], report)
         check = None
         if settings.self_check and not is_plain(self.backend):
             report("Preparing the self-check", 0, 1)
-            check = self._compute(StartupCheck, self.model, self.backend, self.reader, settings.cache_dir)
+            check = self.compute(StartupCheck, self.model, self.backend, self.reader, settings.cache_dir)
         on_read = partial(report, "Loading weights")
         build = partial(self.model.build, self.backend.ops, on_read=on_read, batch=settings.max_batch)
-        network, cameras = self._compute(build), len(self.model.processor.signature.cameras)
+        network, cameras = self.compute(build), len(self.model.processor.signature.cameras)
         self.engine = Engine(network, self.backend, cameras, BATCHES, settings.max_batch)
         self._slots = FreeSlots(self.engine.slots)
-        sample = sample_observation(self.metadata["inputs"], seed=0, prompt=WARM_UP_PROMPT)
+        sample = sample_observation(self.metadata["inputs"], seed=0, prompt=prompt)
         self.sample = sample | {"last_action": self.limits.allowed_action}
         if self.backend.gpu:
             samples = self.model.processor.samples(self.reader.read(sample))
@@ -234,12 +257,12 @@ class Policy:
         if settings.predict_frames:
             report("Preparing to predict frames", 0, 1)
             call = self.model.processor.encode(self.reader.read(sample))
-            self.frames = self._compute(FramePredictor, network, self.backend, call)
+            self.frames = self.compute(FramePredictor, network, self.backend, call)
         report("Warming up", 0, 1)
         if check:
-            self._compute(check.run, self.engine)
+            self.compute(check.run, self.engine)
         if settings.warm_start and not self.motions.clamps:
-            self._compute(self._require_warm_start, self.model.processor.encode(self.reader.read(sample)))
+            self.compute(self._require_warm_start, self.model.processor.encode(self.reader.read(sample)))
         times = {size: self._time_warm_ups(size) for size in self.engine.batch_sizes}
         self.batch_seconds = {size: min(seconds) for size, seconds in times.items()}
         self.warm_up_seconds = max(map(max, times.values()))

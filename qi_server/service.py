@@ -16,7 +16,7 @@ from qi_server.access import has_key
 from qi_server.calls import Chunk
 from qi_server.frame_service import FrameService
 from qi_server.health import Health
-from qi_server.metrics import Metrics
+from qi_server.metrics import Metrics, Weights
 from qi_server.noise import Noise
 from qi_server.policy import Policy
 from qi_server.polling import Poller
@@ -40,11 +40,12 @@ class Service:
         )
         poller, gpu_bytes = Poller(settings), torch.cuda.memory_reserved if policy.backend.gpu else lambda: 0
         self.metrics = Metrics(policy.metadata, gpu_bytes, poller.is_calm)
+        self.metrics.registry.register(Weights(policy))
         self.metrics.ready.set_function(self.is_ready)
         if recorder := policy.recorder:
             self.metrics.unrecorded.set_function(lambda: recorder.lost)
         self.scheduler = Scheduler(policy, self.health, poller, self.metrics)
-        self.frames = FrameService(policy)
+        self.frames, self._noise = FrameService(policy), Noise()
         self._loop, self._last_job, self._clients = asyncio.get_running_loop(), 0.0, 0
         self.metrics.clients.set_function(lambda: self._clients)
 
@@ -94,7 +95,8 @@ class Service:
 
     async def answer_once(self, decode: Callable[[], Any]) -> Chunk | Refusal:
         """For a protocol that keeps nothing. Cancelling it drops the job."""
-        session = self.new_session()
+        # Seeding a generator for each call would add 0.15 ms.
+        session = Session(self._noise) if self.settings.seed is None else self.new_session()
         try:
             return await self.answer(session, decode)
         finally:

@@ -59,6 +59,10 @@ class PolicySettings(BaseModel):
     variant: Literal["base", "joint", "idm"] | None = None
     shift: Annotated[float, Field(ge=0.01, le=100)] | None = None
     predict_frames: bool = False
+    planner: Literal["sft", "sft-reasoning", "rl"] | None = None
+    guidance: Annotated[float, Field(ge=1, le=100)] | None = None
+    prompt_format: Literal["text", "json"] | None = None
+    weight_updates: bool = False
     onnx_providers: list[str] = []
     self_check: bool = True
     kernels: Literal["auto", "portable"] = "auto"

@@ -8,9 +8,12 @@ from qi_server.options import (
     BaseModel,
     Config,
     Embodiment,
+    Guidance,
     LeRobotVersion,
     Model,
+    Planner,
     Preset,
+    PromptFormat,
     Shift,
     Statistics,
     Tokenizer,
@@ -31,6 +34,9 @@ def inspect(
     action_tokenizer: ActionTokenizer = None,
     variant: Variant = None,
     shift: Shift = None,
+    planner: Planner = None,
+    guidance: Guidance = None,
+    prompt_format: PromptFormat = None,
     as_json: AsJson = False,
 ) -> None:
     """Say what a checkpoint is, expects and needs, without loading its weights."""

@@ -50,6 +50,14 @@ def test_a_short_run_is_still_valid_json(requests):
     assert result["passed"] == bool(requests)
 
 
+def test_a_starved_robot_shows():
+    recording = steady(9)
+    recording.plan = Plan(9, 3, 50)
+    recording.log["robot"] = np.arange(9) % 3
+    recording.log["outcome"][[1, 2, 5, 8]] = Outcome.DROPPED
+    assert summarize(recording, 50)["chunks_by_robot"] == [3, 2, 0]
+
+
 def test_roofline():
     rows = [(row["played"], row["x"], row["in_turn"], row["overlapped"]) for row in roofline(100, 10, 50)]
     np.testing.assert_allclose(rows, [(1, 0.2, 1 / 6, 0.2), (5, 1, 0.5, 1), (10, 2, 2 / 3, 1)])

@@ -41,14 +41,17 @@ def run(out, *arguments):
 
 
 def test_overload_keeps_its_rate_and_agrees_with_the_server(tmp_path):
-    with serve() as url:
+    with serve(load(max_batch=4)) as url:
         options = ["--robots", "3", "--rate", "500", "--seconds", "0.4", "--deadline-ms", "60000"]
-        result, printed = run(tmp_path, "load", url, *options)
+        result, printed = run(tmp_path, "load", url, *options, "--phase-seed", "0")
         counted = scrape(url)
     assert result["sent"] == counted["qi_requests_total",] == 600
     assert result["missed"] == result["outcomes"]["dropped"] == counted["qi_dropped_total", "superseded"] > 0
     assert result["outcomes"]["chunk"] == counted["qi_latency_seconds_count", "total"]
     assert (result["passed"], result["errors"]) == (False, [])
+    assert sum(result["chunks_by_robot"]) == result["outcomes"]["chunk"] == counted["qi_batch_size_sum",]
+    assert min(result["chunks_by_robot"]) > 0
+    assert result["batches"]["mean_size"] > 1
     assert "overlapped" in printed
     with Image.open(tmp_path / "latency.png") as picture:
         assert picture.format == "PNG"

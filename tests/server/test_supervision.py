@@ -39,7 +39,7 @@ from tests.server.test_cli import NO_GPU, TINY
 HELD_WHILE_A_FILE_EXISTS = """
 import pathlib, sys, time
 from qi_server import cli, engine
-hold, run = pathlib.Path(sys.argv.pop(1)), engine.Engine.run
+hold, run = pathlib.Path(sys.argv.pop(1)), engine.Engine.run_batch
 
 def held(*arguments):
     while hold.exists():
@@ -47,7 +47,7 @@ def held(*arguments):
         time.sleep(0.01)
     return run(*arguments)
 
-engine.Engine.run = held
+engine.Engine.run_batch = held
 cli.app()
 """
 
