@@ -138,13 +138,20 @@ class Euler:
         moments = self._by_step(inputs["moments"]) if self.clamps else None
         if self.clamps:
             actions = actions.lerp(committed, pulls[0])
-        rounded = actions.to(ops.dtype)
+        rounded, times = actions.to(ops.dtype), self.times
         for step, moment in enumerate((self._warm if WARM in inputs else self)._moments[:steps]):
-            moved = velocity(rounded, step, moment if moments is None else moments[step])
+            output = velocity(rounded, step, moment if moments is None else moments[step])
+            actions, moved = self.set_out(actions, output, times[moment], inputs)
             actions, rounded = ops.flow_step(actions, moved, committed, pulls[step], strides[step])
             if isinstance(inputs, Traced):
                 inputs.path.append(actions)
         return actions
+
+    def set_out(
+        self, actions: Tensor, output: Tensor, time: float, inputs: Mapping[str, Tensor]
+    ) -> tuple[Tensor, Tensor]:
+        """From where a step starts, and at what velocity, given the network's output."""
+        return actions, output
 
     def _by_step(self, joined: Tensor) -> Tensor:
         """From the requests' arrays, one after another, to [steps, batch, ...]."""
