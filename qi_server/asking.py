@@ -25,24 +25,21 @@ async def answer_in_turn(service: Service, connection: ServerConnection) -> None
             reply = outcome.reply()
             reply["server_timing"] = {"infer_ms": 1e3 * (perf_counter() - decoded), **previous}
             send_now(connection, wire.pack(reply), metrics)
-            seconds = outcome.timing(received, decoded)
-            service.count(outcome, seconds)
-            previous["prev_total_ms"] = 1e3 * seconds["total"]
+            previous["prev_total_ms"] = 1e3 * (perf_counter() - received)
         elif isinstance(outcome, Refusal):
-            metrics.errors[outcome.cause].inc()
             send_now(connection, outcome.message, metrics)
+        service.count_soon(received, decoded, outcome)
 
     while True:
         message = await connection.recv()
         received = perf_counter()
-        metrics.requests.inc()
         try:
             observation = wire.unpack(message)
         except RequestError as error:
-            answer(received, received, Refusal.of(error))
+            send_now(connection, service.refuse(error).message, metrics)
             await asyncio.sleep(0)  # Messages that have piled up must not keep the loop from others.
             continue
-        if isinstance(
-            await service.ask(session, observation, partial(answer, received, perf_counter())), Dropped
-        ):
+        metrics.requests.inc()
+        outcome = await service.ask(session, observation, partial(answer, received, perf_counter()))
+        if isinstance(outcome, Dropped):
             await connection.close(CloseCode.GOING_AWAY)

@@ -13,6 +13,7 @@ from websockets.frames import CloseCode
 from websockets.http11 import Request, Response
 from websockets.typing import Subprotocol
 
+from qi_models.errors import RequestError
 from qi_server import wire
 from qi_server.access import CLOSE_SECONDS, Port
 from qi_server.asking import answer_in_turn
@@ -91,8 +92,7 @@ class WebSocketTransport:
                     await answer_in_turn(self.service, connection)
             except ConnectionClosed as closed:
                 if closed.sent and closed.sent.code == CloseCode.MESSAGE_TOO_BIG:
-                    self.metrics.requests.inc()
-                    self.metrics.errors["too_large"].inc()
+                    self.service.refuse(RequestError(closed.sent.reason, "too_large"))
 
     async def _stream(self, connection: ServerConnection) -> None:
         with Stream(
