@@ -1,6 +1,7 @@
 """LeRobot's async client. Each connection is a robot of its own, and the model is the one being served."""
 
 import asyncio
+import io
 import logging
 import pickle
 from collections.abc import AsyncIterator, Mapping
@@ -25,6 +26,7 @@ from qi_server.transports.rpc import Context, abort, compile_proto, grpc_server,
 
 log = logging.getLogger(__name__)
 
+NAME = "transport.AsyncInference"
 WAIT_SECONDS = 2
 """After this, `GetActions` answers with nothing, and the client asks again."""
 STATE, IMAGES = "observation.state", "observation.images."
@@ -68,7 +70,7 @@ async def listen(service: Service, port: Port) -> AsyncIterator[None]:
         "SendObservations": grpc.stream_unary_rpc_method_handler(inference.observe),
         "GetActions": grpc.unary_unary_rpc_method_handler(inference.get_actions),
     }
-    async with grpc_server(service.settings, port, "transport.AsyncInference", methods) as server:
+    async with grpc_server(service.settings, port, NAME, methods) as server:
         await server.start()
         yield
 
@@ -114,6 +116,7 @@ class AsyncInference:
             robot.timestep = timed.timestep
             answer = partial(self._answer, robot, timed._replace(observation={}), received, perf_counter())
             service.submit(robot.session, timed.observation, answer)
+            await asyncio.sleep(0)  # The call starts before the client is woken to hear that it has arrived.
         return b""
 
     async def get_actions(self, _: bytes, context: Context) -> bytes:
@@ -137,12 +140,14 @@ class AsyncInference:
         return await abort(context, answer) if isinstance(answer, Refusal) else answer
 
     async def _read_pieces(self, context: Context) -> bytes:
-        data, limit = bytearray(), self._service.settings.max_message_bytes
-        while isinstance(piece := await context.read(), bytes):
-            data += parse(proto.Piece, piece).data
-            if len(data) > limit:
+        data, limit = io.BytesIO(), self._service.settings.max_message_bytes
+        while isinstance(message := await context.read(), bytes):
+            data.write((piece := parse(proto.Piece, message)).data)
+            if data.tell() > limit:
                 raise RequestError(f"the observation is over the limit of {limit} bytes", "too_large")
-        return bytes(data)
+            if piece.state == piece.LAST:  # The stream's end would come a trip through gRPC's threads later.
+                break
+        return data.getvalue()
 
     def _answer(self, robot: Robot, timed: Timed, received: float, decoded: float, outcome: Outcome) -> None:
         self._service.count_soon(received, decoded, outcome)

@@ -1,6 +1,8 @@
 """LeRobot's own async client, with a robot that shows it whatever a test wants."""
 
 import pickle
+import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import chdir, contextmanager
 from itertools import count
 from tempfile import TemporaryDirectory
@@ -8,7 +10,7 @@ from unittest.mock import patch
 
 import numpy as np
 
-from tests.transports.ways import is_frame, short, timed
+from tests.transports.ways import is_frame, short
 
 # Importing it makes a folder of logs, and replaces the log's handlers.
 with TemporaryDirectory() as folder, chdir(folder), patch("lerobot.utils.utils.init_logging"):
@@ -59,14 +61,20 @@ def lerobot_client(address, robot, policy_type="pi05", actions_per_chunk=1000, *
 def lerobot_way(address, first, family="pi05"):
     """`first` is an observation of the robot's shapes."""
 
-    def infer(observation):
+    def receive():
+        return pickle.loads(client.stub.GetActions(Empty()).data), time.perf_counter()
+
+    def ask(observation):
         robot.see(observation)
         seen = robot.get_observation() | {"task": observation["prompt"]}
-        waiting = client.stub.GetActions.future(Empty())  # As its thread that receives actions would be.
+        waiting = receiver.submit(receive)
+        time.sleep(0.002)  # The client's own thread for this is waiting long before an observation is made.
+        sent = time.perf_counter()
         assert client.send_observation(TimedObservation(0.0, next(steps), seen))
-        return np.array([action.get_action().numpy() for action in pickle.loads(waiting.result().data)])
+        actions, received = waiting.result()
+        return np.array([action.get_action().numpy() for action in actions]), received - sent
 
     robot, steps = Robot(first), count()
-    with lerobot_client(address, robot, family) as client:
+    with lerobot_client(address, robot, family) as client, ThreadPoolExecutor(1) as receiver:
         assert client.start()
-        yield timed(infer)
+        yield ask
