@@ -78,6 +78,8 @@ class Endpoints:
             fields, is_npy = read_call(data)
             token = fields.get("api_token")
             answer = service.admit([f"Bearer {token}"] if isinstance(token, str) else [])
+            if answer and answer.cause == "unauthorized":
+                answer = answer._replace(message="api_token: the key is missing or wrong")
             if not answer:
                 with service.client():
                     answer = await self._dispatch(
