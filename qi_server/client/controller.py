@@ -54,6 +54,11 @@ class _Controller:
             return "disconnected"
         return "too_slow" if self._planner.is_too_slow else "connected"
 
+    @property
+    def chunks(self) -> int:
+        """How many have been joined. It is cheaper than `report`."""
+        return self._planner.chunks
+
     def report(self) -> Report:
         return self._planner.report()
 

@@ -85,6 +85,10 @@ class Planner:
         """Chunks cannot be joined, so each is played to its end, and the robot holds for the next."""
         return bool(self._delays) and self._delays[-1] > self._max_delay
 
+    @property
+    def chunks(self) -> int:
+        return self._counts["chunks"]
+
     def wants_observation(self, now: float) -> bool:
         self._expire(now)
         if self._asked:
@@ -137,6 +141,8 @@ class Planner:
 
     def upcoming(self) -> list[Action]:
         """What `play` will give, unless another chunk comes."""
+        if np.isinf(self._step).all():
+            return list(np.array(self._queue))
         actions, last = [], self._last
         for planned in self._queue:
             last = self._within_step(last, planned)

@@ -73,7 +73,7 @@ class Bridge:
             self._warn("The server refused an observation", error)
             # The robot plays this tick all the same. A server that has changed is refused again.
             action = self._controller.next_action(lambda: None)
-        if action is not None and (chunks := self._controller.report().chunks) != self._chunks:
+        if action is not None and (chunks := self._controller.chunks) != self._chunks:
             self._chunks = chunks
             self._publish([action, *self._controller.upcoming()], start)
 

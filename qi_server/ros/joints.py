@@ -4,17 +4,12 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from qi_models.errors import LoadError
 from qi_server.client.planner import Action
 from qi_server.ros.config import Config, Joint, Quantity
-from qi_server.ros.messages import (
-    Duration,
-    Header,
-    JointTrajectory,
-    JointTrajectoryPoint,
-    Time,
-    split_seconds,
-)
+from qi_server.ros.messages import trajectory
 
 SPACES: dict[str, Quantity] = {"joint_position": "position", "joint_velocity": "velocity"}
 SCALES = {"rad": 1.0, "deg": math.pi / 180, "m": 1.0, "mm": 1e-3}
@@ -36,19 +31,11 @@ class Group(NamedTuple):
 
     def trajectory(self, actions: Sequence[Action], start: float, rate_hz: float) -> Any:
         """Each action is to be reached when its tick ends. Velocities end in zeros, to stop the robot."""
-        rows = [[j.scale * row[place] + j.offset for place, j in self.joints.items()] for row in actions]
+        names, _, scales, offsets = zip(*self.joints.values(), strict=True)
+        rows = np.array(actions)[:, list(self.joints)] * np.array(scales, float) + offsets
         if self.quantity == "position":
-            points = [(row, list[float]()) for row in rows]
-        else:
-            points = [([], row) for row in (*rows, [0.0] * len(self.joints))]
-        return JointTrajectory(
-            Header(Time(*split_seconds(start)), ""),
-            [joint.name for joint in self.joints.values()],
-            [
-                JointTrajectoryPoint(*point, [], [], Duration(*split_seconds(tick / rate_hz)))
-                for tick, point in enumerate(points, 1)
-            ],
-        )
+            return trajectory(start, list(names), "positions", rows, rate_hz)
+        return trajectory(start, list(names), "velocities", np.vstack([rows, np.zeros(len(names))]), rate_hz)
 
 
 def match_joints(config: Config, metadata: Mapping[str, Any]) -> tuple[list[Match], dict[str, Group]]:

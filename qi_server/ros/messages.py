@@ -1,9 +1,12 @@
 """ROS 2's messages, as DDS knows them."""
 
+import struct
 from typing import Any
 
+import numpy as np
 from cyclonedds.idl import make_idl_struct
 from cyclonedds.idl.types import float64, int32, sequence, uint8, uint32
+from numpy.typing import NDArray
 
 TYPE_HASHES = {
     "Image": "d31d41a9a4c4bc8eae9be757b0beed306564f7526c88ea6a4588fb9582527d47",
@@ -13,6 +16,10 @@ TYPE_HASHES = {
     "JointTrajectory": "179b33eba59d676f6d967ac71fe35e7ca2f64b2f3928f4a018cec115e213796e",
 }
 """Of REP 2011. From Iron on, a node warns of an endpoint that has none."""
+
+POINT_LISTS = ("positions", "velocities", "accelerations", "effort")
+CDR_HEADER_BYTES = 4
+"""A number is aligned to its size, counting from after these."""
 
 _sequence: Any = sequence
 _OCTETS, _NUMBERS, _NAMES = _sequence[uint8], _sequence[float64], _sequence[str]
@@ -55,10 +62,7 @@ JointState = _message(
 JointTrajectoryPoint = _message(
     "trajectory_msgs",
     "JointTrajectoryPoint",
-    positions=_NUMBERS,
-    velocities=_NUMBERS,
-    accelerations=_NUMBERS,
-    effort=_NUMBERS,
+    **dict.fromkeys(POINT_LISTS, _NUMBERS),
     time_from_start=Duration,
 )
 JointTrajectory = _message(
@@ -68,6 +72,24 @@ JointTrajectory = _message(
     joint_names=_NAMES,
     points=_sequence[JointTrajectoryPoint],
 )
+
+
+def trajectory(start: float, names: list[str], field: str, rows: NDArray[np.float64], rate_hz: float) -> Any:
+    """A row a tick, as each point's `field`. cyclonedds would take a millisecond to write the points."""
+    message = JointTrajectory(Header(Time(*split_seconds(start)), ""), names, [])
+    data = bytearray(message.serialize(use_version_2=False))
+    struct.pack_into("=I", data, len(data) - 4, len(rows))
+    before = POINT_LISTS.index(field)
+    length, end = (
+        bytes(4 * before) + struct.pack("=I", len(names)),
+        bytes(4 * (len(POINT_LISTS) - before - 1)),
+    )
+    for tick, row in enumerate(rows, 1):
+        data += length
+        data += bytes((CDR_HEADER_BYTES - len(data)) % 8) + row.tobytes()
+        data += end + struct.pack("=iI", *split_seconds(tick / rate_hz))
+    message.serialize = lambda **_: bytes(data)
+    return message
 
 
 def stamp_of(message: Any) -> float:

@@ -14,8 +14,8 @@ from qi_models.errors import LoadError
 from qi_server.ros.messages import TYPE_HASHES
 
 MAX_DOMAIN = 232
-LIMITS = "<Internal><MaxSampleSize>34 MB</MaxSampleSize></Internal>"
-"""3840x2160 with alpha fits. DDS drops a larger message as it arrives."""
+LIMITS = '<Internal><MaxSampleSize>34 MB</MaxSampleSize><SocketReceiveBufferSize max="34 MB"/></Internal>'
+"""3840x2160 with alpha fits. DDS drops a larger message as it arrives, and what overflows the socket."""
 LOOPBACK = (
     '<General><Interfaces><NetworkInterface address="127.0.0.1"/></Interfaces></General>'
     "<Discovery><ParticipantIndex>auto</ParticipantIndex><MaxAutoParticipantIndex>32</MaxAutoParticipantIndex>"

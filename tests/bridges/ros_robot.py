@@ -19,6 +19,7 @@ from qi_server.ros import messages
 from qi_server.ros.node import Node
 from tests.server.live import until
 
+BRIDGE = ("qi_server", "ros")
 ROS = get_typestore(Stores.ROS2_JAZZY)
 ENVIRONMENT = {"ROS_LOCALHOST_ONLY": "1", "ROS_DOMAIN_ID": str(os.getpid() % 100), "CYCLONEDDS_URI": ""}
 
@@ -122,15 +123,15 @@ class Robot:
         return [each for each in self._readers[topic].take(100) if each.sample_info.valid_data]
 
 
-def bridge_command(config, folder):
+def bridge_command(config, folder, program=BRIDGE):
     node()
     (folder / "ros.toml").write_text(tomlkit.dumps(config))
-    return [sys.executable, "-m", "qi_server", "ros", folder / "ros.toml"]
+    return [sys.executable, "-m", *program, folder / "ros.toml"]
 
 
 @contextmanager
-def bridged_robot(config, folder, **variables):
-    command, log = bridge_command(config, folder), folder / "log"
+def bridged_robot(config, folder, program=BRIDGE, **variables):
+    command, log = bridge_command(config, folder, program), folder / "log"
     with (
         log.open("w") as file,
         subprocess.Popen(command, env=os.environ | ENVIRONMENT | variables, stderr=file) as process,

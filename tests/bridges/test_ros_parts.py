@@ -194,3 +194,17 @@ def test_joint_states_of_any_shape_give_finite_states_or_none():
 def test_a_file_that_leaves_doubt_stops_the_start(config, metadata, reason):
     with pytest.raises(LoadError, match=reason):
         start(config, metadata)
+
+
+@given(st.lists(st.text("abé", max_size=9), min_size=1, max_size=4), st.integers(1, 3), st.integers(0, 3))
+def test_a_trajectory_has_the_bytes_that_cyclonedds_would_write(names, length, place):
+    rows, field = np.random.default_rng(0).normal(size=(length, len(names))), messages.POINT_LISTS[place]
+    points = [
+        messages.JointTrajectoryPoint(
+            **dict.fromkeys(messages.POINT_LISTS, ()) | {field: row.tolist()},
+            time_from_start=messages.Duration(*divmod(tick * 5 * 10**8, 10**9)),
+        )
+        for tick, row in enumerate(rows, 1)
+    ]
+    expected = messages.JointTrajectory(messages.Header(messages.Time(7, 0), ""), names, points)
+    assert messages.trajectory(7, names, field, rows, 2).serialize() == expected.serialize()

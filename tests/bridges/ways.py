@@ -28,7 +28,7 @@ def cpp_way(url, flavor="address"):
 
 
 @contextmanager
-def ros_way(url, rate_hz=500):
+def ros_way(url, rate_hz=500, **bridge):
     """The time includes two waits for a tick."""
     with connect(url) as client:
         metadata = client.metadata
@@ -45,7 +45,7 @@ def ros_way(url, rate_hz=500):
         "max_sensor_age_s": 60,
         "pacing": {"max_age_s": 60, "max_late_s": 60},
     }
-    with TemporaryDirectory() as folder, bridged_robot(config, Path(folder)) as robot:
+    with TemporaryDirectory() as folder, bridged_robot(config, Path(folder), **bridge) as robot:
 
         def ask(observation):
             robot.set_task(observation["prompt"])
