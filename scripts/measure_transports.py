@@ -9,8 +9,10 @@ network's place, polled as a GPU is. LeRobot's client needs LeRobot; C++ and ROS
 import argparse
 import multiprocessing
 import os
+from collections import defaultdict
 from concurrent.futures import ProcessPoolExecutor
 from importlib import import_module
+from itertools import product
 from time import perf_counter
 
 import numpy as np
@@ -20,7 +22,8 @@ import qi_server
 from qi_server.samples import sample_observation
 from tests.transports import ways
 
-FRAMES = ((224, 224), (720, 1280))
+FRAMES = {"224x224": (224, 224), "1280x720": (720, 1280)}
+FLOORS = ("rest-msgpack", "grpc", "grpc-stream", "lerobot", "ros")
 WARM_UP_CALLS, SCENES = 5, 4
 WAYS = {
     "websocket": lambda server, *_: ways.asking_way(server.websocket),
@@ -35,7 +38,9 @@ WAYS = {
         server.lerobot, *robot
     ),
     "cpp": lambda server, *_: import_module("tests.bridges.ways").cpp_way(server.url, "release"),
-    "ros": lambda server, *_: import_module("tests.bridges.ways").ros_way(server.url),
+    "ros": lambda server, *_: import_module("tests.bridges.ways").ros_way(
+        server.url, program=getattr(server, "bridge", ("qi_server", "ros"))
+    ),
 }
 
 
@@ -50,20 +55,20 @@ def time_way(name, server, family, observations, calls):
 
 
 def stand_in(policy, seconds):
-    engine, output, end = policy.engine, np.zeros(policy.metadata["noise_shape"], np.float32), 0.0
+    engine, output, end = policy.engine, np.zeros((1, *policy.metadata["noise_shape"]), np.float32), 0.0
 
     def launch(_):
         nonlocal end
         end = perf_counter() + seconds
 
-    def run(_):
+    def run_batch(_):
         while not engine.is_done():
             pass
         return output
 
     engine.is_polled, engine.is_done = True, lambda: perf_counter() >= end
-    engine.load, engine.launch, engine.run = lambda _: None, launch, run
-    policy.warm_up_seconds, policy._thread = seconds, None
+    engine.load, engine.launch, engine.run_batch = lambda _: None, launch, run_batch
+    policy.warm_up_seconds, policy.batch_seconds, policy._thread = seconds, {1: seconds}, None
 
 
 def main():
@@ -71,40 +76,55 @@ def main():
     parser.add_argument("model")
     parser.add_argument("--preset")
     parser.add_argument("--stand-in", type=float, metavar="MS")
-    parser.add_argument("--calls", type=int, default=100)
+    parser.add_argument("--calls", type=int, default=30, help="In each round.")
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--frames", nargs="+", choices=FRAMES, default=list(FRAMES))
     parser.add_argument("--ways", nargs="+", choices=WAYS, default=list(WAYS)[:-2])
     options = parser.parse_args()
     policy = qi_server.Policy.load(options.model, preset=options.preset)
     if options.stand_in:
         stand_in(policy, options.stand_in / 1e3)
-    measure(policy, options.ways, options.calls)
+    measure(policy, options.ways, options.calls, options.rounds, options.frames)
 
 
-def measure(policy, names, calls):
-    from tests.server.live import serve_all  # It imports torch, which the clients should not wait for.
-
-    metadata, spawn = policy.metadata, multiprocessing.get_context("spawn")
-    print("| Added ms |", " | ".join(f"{width}x{height}" for height, width in FRAMES), "|\n|---|---|---|")
-    baselines, began = {}, others_seconds()
-    started = perf_counter()
+def measure(policy, names, calls, rounds=1, frames=tuple(FRAMES)):
+    """The ways take turns, so that a machine's slow moments fall on all of them."""
+    results, began, started = defaultdict(list), others_seconds(), perf_counter()
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as client:
+        for _, name, frame in product(range(rounds), names, frames):
+            results[name, frame].append(time_round(policy, client, name, frame, calls))
+    print("| Added ms |", " | ".join(f"{frame} | Floor" for frame in frames), "|")
+    print("|---" * (1 + 2 * len(frames)) + "|")
     for name in names:
-        added = []
-        with serve_all(policy) as server, ProcessPoolExecutor(1, spawn) as client:
-            for frame in FRAMES:
-                scenes = [sample_observation(metadata["inputs"], seed, frame=frame) for seed in range(SCENES)]
-                if is_jpeg := name == "rest-json":
-                    scenes = [ways.compress(scene, "JPEG") for scene in scenes]
-                if (frame, is_jpeg) not in baselines:
-                    baselines[frame, is_jpeg] = median_ms(ways.timed(policy.infer), scenes, calls)
-                trip = client.submit(time_way, name, server, metadata["family"], scenes, calls).result()
-                added.append(f"{trip - baselines[frame, is_jpeg]:.2f}")
-        print(f"| {name} |", " | ".join(added), "|", flush=True)
-    print(
-        "Policy.infer, ms:",
-        ", ".join(f"{ms:.2f}{' with JPEGs' * jpeg}" for (_, jpeg), ms in baselines.items()),
-    )
+        cells = np.concatenate([np.median(results[name, frame], 0) for frame in frames])
+        print(f"| {name} |", " | ".join("" if np.isnan(ms) else f"{ms:.2f}" for ms in cells), "|")
     cores = (others_seconds() - began) / (perf_counter() - started)
     print(f"Other programs kept {cores:.1f} of {psutil.cpu_count()} cores busy")
+
+
+def time_round(policy, client, name, frame, calls):
+    """What the way adds with Qi, and with a server that only waits as long as `Policy.infer` takes."""
+    # They import torch, which the clients should not wait for.
+    from scripts.bare_servers import bare_servers
+    from tests.server.live import serve_all
+
+    def trip(server):
+        return client.submit(time_way, name, server, metadata["family"], scenes, calls).result()
+
+    metadata = policy.metadata
+    scenes = [sample_observation(metadata["inputs"], seed, frame=FRAMES[frame]) for seed in range(SCENES)]
+    if name == "rest-json":
+        scenes = [ways.compress(scene, "JPEG") for scene in scenes]
+    with serve_all(policy) as server:
+        direct = median_ms(ways.timed(policy.infer), scenes, calls)
+        added = trip(server) - direct
+        if name not in FLOORS:
+            return added, np.nan
+        if name == "ros":  # It asks the server for its metadata alone.
+            server.bridge = ("scripts.bare_bridge", str(direct / 1e3), str(metadata["horizon"]))
+            return added, trip(server) - direct
+    with bare_servers(policy.infer(scenes[0])["actions"], direct / 1e3) as server:
+        return added, trip(server) - direct
 
 
 def others_seconds():
