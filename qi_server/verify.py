@@ -34,9 +34,9 @@ def run_calls(engine: Engine, calls: Sequence[Call]) -> Floats:
     return np.stack(outputs)
 
 
-def build_plain(model: Model, served: Backend, dtype: torch.dtype) -> Engine:
+def build_plain(model: Model, served: Backend, dtype: torch.dtype, code: torch.dtype | None = None) -> Engine:
     """It reads the large networks a layer at a time, so that it fits beside the model."""
-    backend = replace(served, ops=Ops(served.ops.device, dtype))
+    backend = replace(served, ops=Ops(served.ops.device, dtype, code))
     with backend.active():
         network = model.build(backend.ops, resident=False)
         return Engine(network, backend, len(model.processor.signature.cameras))

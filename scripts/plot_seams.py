@@ -59,7 +59,7 @@ def wandering_policy(delay_s: float) -> Policy:
     """pi0's processing for LIBERO: 50 actions a chunk, the first six relative to the state."""
     model = open_model("random:pi0-tiny", Options(preset="libero"))
 
-    def build(ops: Ops, resident: bool = True, on_read: object = None) -> Wanderer:
+    def build(ops: Ops, resident: bool = True, on_read: object = None, batch: int = 1) -> Wanderer:
         network = model.build(ops)
         assert isinstance(network, PiNetwork)
         return Wanderer(network, delay_s)

@@ -38,8 +38,8 @@ def test_says_why_a_connection_ended():
 
 
 def test_late_reply_is_never_taken_for_the_next(monkeypatch):
-    finish, run = threading.Event(), load().engine.run
-    monkeypatch.setattr(load().engine, "run", lambda variant: finish.wait(60) and run(variant))
+    finish, run = threading.Event(), load().engine.run_batch
+    monkeypatch.setattr(load().engine, "run_batch", lambda variant: finish.wait(60) and run(variant))
     with serve() as url, connect(url, timeout=1) as client:
         with pytest.raises(TimeoutError):
             client.infer(observe(1))

@@ -127,6 +127,6 @@ def test_health_and_reflection_over_tls(policy, tmp_path, monkeypatch):
         (service,) = reflected.FindFileContainingSymbol("qi.v1.Policy").service
         assert [method.name for method in service.method] == ["Describe", "Infer", "Stream"]
         assert status() == "SERVING"
-        monkeypatch.setattr(policy.engine, "run", fail)
+        monkeypatch.setattr(policy.engine, "run_batch", fail)
         assert failure(stub.Infer, to_proto(observe()))[0] == StatusCode.INTERNAL
         until(lambda: status() == "NOT_SERVING")

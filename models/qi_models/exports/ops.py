@@ -44,8 +44,9 @@ class ExportOps(Ops):
         for cache, (depth, *shape) in self._caches:
             cache.layers = [torch.zeros(shape) for _ in range(depth)]
 
-    def patchify(self, frames: Tensor, count: int, canvas: Canvas) -> Tensor:
+    def patchify(self, frames: Tensor, count: int, canvas: Canvas, first: int = 0) -> Tensor:
         """Also takes frames that are resized already. Their size is data, which ONNX cannot take."""
+        assert not first, "a graph has one input for all frames"
         self.canvas, across = canvas, canvas.side // canvas.patch
         images = frames if frames.is_floating_point() else resize_all(frames, count, canvas)
         blocks = images.reshape(count, across, canvas.patch, across, canvas.patch, 3)
