@@ -1,10 +1,16 @@
 """Conventions that openpi puts between a robot's joints and the model's."""
 
 import math
+from collections.abc import Callable
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from qi_models.interface import Floats, Ranges
+from qi_models.normalize import Values
+
+Conversion = Callable[[Tensor], Tensor]
 
 
 class Joints:
@@ -21,6 +27,10 @@ class Joints:
     def state_range(self, in_model: Ranges) -> Ranges:
         """In the robot's units."""
         return in_model
+
+    def on(self, device: torch.device) -> tuple[Conversion, Conversion]:
+        """`to_model` and `to_robot`, for batches there."""
+        return torch.detach, torch.detach
 
 
 class AlohaJoints(Joints):
@@ -62,6 +72,20 @@ class AlohaJoints(Joints):
         ends[:, self.GRIPPERS] = (opening - self.CLOSED) / (self.OPEN - self.CLOSED)
         return tuple(zip(ends.min(0).tolist(), ends.max(0).tolist(), strict=True))
 
+    def on(self, device: torch.device) -> tuple[Conversion, Conversion]:
+        signs, scale, offset = (
+            torch.tensor(a, device=device) for a in (self.SIGNS, self._scale, self._offset)
+        )
+
+        def to_model(states: Tensor) -> Tensor:
+            states = states * signs
+            opening = states[:, self.GRIPPERS] * (self.OPEN - self.CLOSED) + self.CLOSED
+            sine = (self.HORN**2 + opening**2 - self.ARM**2) / (2 * self.HORN * opening)
+            states[:, self.GRIPPERS] = (sine.clamp(-1, 1).asin() - self.ZERO) / self.STATE_SPAN
+            return states
+
+        return to_model, lambda actions: actions * scale + offset
+
     def _angle(self, gripper: float) -> float:
         opening = gripper * (self.OPEN - self.CLOSED) + self.CLOSED
         sine = (self.HORN**2 + opening**2 - self.ARM**2) / (2 * self.HORN * opening) if opening else -1
@@ -78,9 +102,14 @@ class UnitreeJoints(Joints):
     GRIPPERS = slice(7, None, 8)
 
     def to_model(self, state: Floats) -> Floats:
-        clipped = state.copy()
-        clipped[..., self.GRIPPERS] = state[..., self.GRIPPERS].clip(0, 1)
-        return clipped
+        return self._clip(state.copy())
 
     def to_robot(self, actions: Floats) -> Floats:
         return self.to_model(actions)
+
+    def on(self, device: torch.device) -> tuple[Conversion, Conversion]:
+        return (lambda values: self._clip(values.clone()),) * 2
+
+    def _clip(self, values: Values) -> Values:
+        values[..., self.GRIPPERS] = values[..., self.GRIPPERS].clip(0, 1)
+        return values

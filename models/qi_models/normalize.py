@@ -3,15 +3,19 @@ because a last-digit difference can move a state into the next bin."""
 
 import logging
 from dataclasses import dataclass, replace
+from typing import Any, TypeVar
 
 import numpy as np
+import torch
 from numpy.typing import DTypeLike, NDArray
+from torch import Tensor
 
 from qi_models.errors import LoadError
 from qi_models.interface import Floats, Ranges
 
 log = logging.getLogger(__name__)
 
+Values = TypeVar("Values", Floats, Tensor)
 USUAL_DEVIATIONS = 2.33
 """Either side of the mean, this spans what the 1% and 99% quantiles of a normal distribution do."""
 
@@ -51,11 +55,18 @@ class Normalizer:
         divisor, multiplier = np.where(constant, np.inf, self.divisor), np.where(constant, 0, self.multiplier)
         return replace(self, divisor=divisor, multiplier=multiplier)
 
-    def normalize(self, values: Floats) -> Floats:
-        scaled = (values.astype(self.origin.dtype) - self.origin) / self.divisor
+    def on(self, device: torch.device) -> "Normalizer":
+        """The same arithmetic, for tensors there."""
+        names = ("origin", "divisor", "multiplier")
+        tensors: dict[str, Any] = {name: torch.tensor(getattr(self, name), device=device) for name in names}
+        return replace(self, **tensors)
+
+    def normalize(self, values: Values) -> Values:
+        cast: Any = values.astype if isinstance(values, np.ndarray) else values.to
+        scaled = (cast(self.origin.dtype) - self.origin) / self.divisor
         return scaled * 2 - 1 if self.centered else scaled
 
-    def restore(self, values: Floats) -> Floats:
+    def restore(self, values: Values) -> Values:
         return ((values + 1) / 2 if self.centered else values) * self.multiplier + self.origin
 
 

@@ -21,6 +21,7 @@ from qi_models.normalize import Normalizer
 from qi_models.resize import letterbox, pillow_bilinear, torch_bilinear
 from qi_models.sampler import Arrays, Euler, Prefix, reused_steps
 from qi_models.tokenizer import Tokenizer, check_ids, check_size
+from qi_models.units import Units
 
 TOKEN_BUCKETS = (16, 32, 48, 64, 96, 128, 160)
 USUAL_TASK = "put the cup on the plate"
@@ -165,6 +166,12 @@ class FlowProcessor:
         if self.relative:
             actions = actions + self._anchor(observation.state)
         return self.joints.to_robot(actions.astype(np.float64, copy=False))
+
+    def units(self, device: torch.device) -> Units:
+        ends = (np.full(self.signature.state_dim, end) for end in (-1.0, 1.0))
+        low, high = (self.prompt_format(self.tokenizer, USUAL_TASK, state) for state in ends)
+        normalizers = self.state_normalizer, self.action_normalizer
+        return Units(device, *normalizers, self.joints, self.relative, spells_state=low != high)
 
     def _anchor(self, state: Floats) -> Floats:
         """What each action is an offset from."""
