@@ -14,9 +14,11 @@ from qi_kernels.device import Gpu
 from qi_kernels.tactics import ATTENTIONS, ELEMENTWISE, Site, Tactic
 
 CUBLAS = Tactic("cublas")
-FEW_ROWS = 64
+FEW_ROWS, MANY_ROWS = 64, 2048
 LARGE_GPU_SMS = 64
 DEEP = 3072
+CROWDED_KEYS, CROWDED_TILES = 2**14, 512
+"""From here on attention is bound by its work, and not by how soon it starts."""
 SMALL_PRODUCT = 2**20
 """A matrix with fewer elements is not worth a search."""
 GLUON_RELEASE = "3.6."
@@ -27,6 +29,8 @@ GLUON_RELEASE = "3.6."
 def candidates(site: Site, gpu: Gpu) -> list[Tactic]:
     if site.kind == "rows":
         return _whole_rows(site, gpu)
+    if site.kind == "delta":
+        return _delta(site, gpu)
     if site.input_bytes == 4 and site.kind in ATTENTIONS:
         return [Tactic("portable", 16, 16, splits=4, stages=2)]
     if site.weight_bytes == 4:
@@ -58,13 +62,35 @@ def _whole_rows(site: Site, gpu: Gpu) -> list[Tactic]:
     return [Tactic("portable", warps=warps) for warps in dict.fromkeys(counts)]
 
 
+def _delta(site: Site, gpu: Gpu) -> list[Tactic]:
+    """`rows` is the chunk."""
+    if site.rows <= 16 or site.input_bytes == 4:
+        return [Tactic("portable", 16, stages=1)]
+    chunks = [(64, 4), (64, 8), (32, 4)] if gpu.shared_bytes > 2**17 else [(32, 4)]
+    return [Tactic("portable", chunk, warps=warps, stages=2) for chunk, warps in chunks]
+
+
 def _attention(site: Site, gpu: Gpu, hopper: bool) -> list[Tactic]:
     def portable(rows: int, keys: int, stages: int, warps: int = 4, splits: int = 1) -> Tactic:
         return Tactic("portable", rows, keys, splits=splits, warps=warps, stages=stages)
 
-    def streaming(keys: int, stages: int, part: int = 0) -> Tactic:
-        return Tactic("streaming", 64, keys, part, stages=stages)
+    def streaming(keys: int, stages: int, part: int = 0, rows: int = 64, splits: int = 1) -> Tactic:
+        return Tactic("streaming", rows, keys, part, splits, rows // 16, stages)
 
+    tiles = cdiv(site.rows * site.shared, 64) * site.key_heads
+    if site.rows <= FEW_ROWS and site.shared > 1 and tiles * site.depth > CROWDED_KEYS:
+        splits = max(1, min(gpu.sms // tiles, site.depth // 128))
+        found = [streaming(64, 2, splits=splits), streaming(64, 2, rows=128, splits=2 * splits)]
+        found += [streaming(64, 2, splits=cdiv(splits, 2)), streaming(128, 1)]
+        return found if hopper else [portable(64, 32, 2, splits=splits), portable(16, 32, 2)]
+    if hopper and site.rows > 128 and tiles >= CROWDED_TILES:
+        found = [streaming(64, 2, rows=128), streaming(64, 2), portable(128, 64, 3, warps=8)]
+        return [
+            streaming(128, 2, rows=128),
+            streaming(128, 2),
+            *[streaming(256, 1)] * (site.depth <= 256),
+            *found,
+        ]
     if site.rows <= FEW_ROWS and site.shared > 1:
         if not hopper:
             rows = 16 if site.rows <= 16 else 64
@@ -86,7 +112,7 @@ def _attention(site: Site, gpu: Gpu, hopper: bool) -> list[Tactic]:
         found = [portable(128, 64, 4, warps=8), portable(128, 64, 3), portable(64, 64, 2)]
         return [streaming(256, 1)] * (hopper and is_short) + found
     if hopper:
-        return [streaming(64, 2), streaming(32, 2), replace(streaming(64, 2), splits=2)]
+        return [streaming(64, 2), streaming(32, 2), streaming(64, 2, splits=2)]
     return [portable(64, 32, 2), portable(64, 32, 4), portable(128, 64, 2, warps=8), portable(32, 16, 2)]
 
 
@@ -150,7 +176,7 @@ def _hopper_few_rows(site: Site, gpu: Gpu) -> list[Tactic]:
 def _hopper_many_rows(site: Site, gpu: Gpu) -> list[Tactic]:
     cost = partial(_clocks, site, gpu)
     whole = nsmallest(4, _tilings(site, gpu, [1]), cost)
-    splits = [2, 3, 4, 5] if site.depth >= DEEP else []
+    splits = [2, 3, 4, 5] if site.depth >= DEEP and site.rows <= MANY_ROWS else []
     split = nsmallest(2, _tilings(site, gpu, splits), cost)
     return [*sorted(whole + split, key=cost), CUBLAS]
 

@@ -39,6 +39,14 @@ class Memory(NamedTuple):
     recent: Tensor
     """[batch, taps - 1, channels], the convolution's last inputs."""
 
+    def note_inputs(self, x: Tensor, lengths: Tensor | None) -> None:
+        kept, channels = self.recent.shape[1:]
+        if lengths is None:
+            self.recent.copy_(torch.cat([self.recent, x[..., :channels]], 1)[:, -kept:])
+        else:
+            rows = lengths[:, None, None] + torch.arange(-kept, 0, device=x.device)[:, None]
+            self.recent.copy_(x[..., :channels].take_along_dim(rows.clamp(min=0), 1) * (rows >= 0))
+
 
 def gated_delta(x: Tensor, rule: DeltaRule, memory: Memory | None, lengths: Tensor | None) -> Tensor:
     (batch, tokens, _), (taps, channels) = x.shape, rule.taps.shape
@@ -71,9 +79,7 @@ def gated_delta(x: Tensor, rule: DeltaRule, memory: Memory | None, lengths: Tens
         answers.append(answer)
 
     if memory:
-        ends = torch.full((batch,), tokens, device=x.device) if lengths is None else lengths
-        last = ends[:, None, None] + torch.arange(taps - 1, device=x.device)[:, None]
-        memory.recent.copy_(inputs.take_along_dim(last, 1))
+        memory.note_inputs(x, lengths)
         memory.matrices.copy_(matrices)
     normed = F.rms_norm(torch.cat(answers, 2), rule.scale.shape, rule.scale, EPSILON)
     return (normed.transpose(1, 2).flatten(2) * F.silu(gates)).to(x.dtype)

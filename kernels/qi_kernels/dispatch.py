@@ -1,5 +1,6 @@
 """What all tuned operations share: which tactic a site uses, and the way to a kernel."""
 
+import math
 from typing import Any
 
 import torch
@@ -37,11 +38,22 @@ class Dispatch(Ops):
         else:
             self.compiled.append(kernel.warmup(*arguments, grid=grid, **options))
 
+    def new_cache(self, *shape: int) -> Tensor:
+        _require_small(shape[1:])
+        return super().new_cache(*shape)
+
     def empty(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
+        _require_small(shape)
         return torch.empty(shape, device=self.device, dtype=dtype or self.dtype)
 
     def floats(self, *shape: int) -> Tensor:
         return self.empty(*shape, dtype=torch.float32)
+
+
+def _require_small(shape: tuple[int, ...]) -> None:
+    """The kernels count elements in 32 bits."""
+    if math.prod(shape) >= 2**31:
+        raise torch.OutOfMemoryError(f"the kernels cannot address {list(shape)} values; lower max_batch")
 
 
 def hopper() -> Any:

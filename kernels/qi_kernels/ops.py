@@ -112,9 +112,14 @@ class Ops:
         """For keys and values, layer by layer along the first dimension."""
         return torch.zeros(shape, device=self.device, dtype=self.dtype)
 
-    def patchify(self, frames: Tensor, count: int, canvas: Canvas) -> Tensor:
-        """Resize and pad each request's frames: [batch * count, patches, patch_width], each patch as CHW."""
-        images = torch.stack([resize(lane, index, canvas) for lane in frames for index in range(count)])
+    def patchify(self, frames: Tensor, count: int, canvas: Canvas, first: int = 0) -> Tensor:
+        """Resize and pad `count` of each request's frames, from `first` on.
+
+        Returns [batch * count, patches, patch_width], each patch in CHW order.
+        """
+        images = torch.stack(
+            [resize(lane, first + index, canvas) for lane in frames for index in range(count)]
+        )
         patches = F.unfold(images.permute(0, 3, 1, 2), canvas.patch, stride=canvas.patch).transpose(1, 2)
         return F.pad(patches, (0, canvas.patch_width - patches.shape[-1])).to(self.dtype).contiguous()
 
@@ -162,6 +167,7 @@ class Ops:
         cache: Tensor,
         span: Span,
         scales: Tensor | None = None,
+        epsilon: float = NORM_EPSILON,
     ) -> Tensor:
         """Project to query heads, keys and values, with RoPE. Returns [batch, tokens, heads, dim].
 
@@ -173,7 +179,7 @@ class Ops:
         (batch, tokens, count), key_heads = heads.shape[:3], cache.shape[2] // 2
         turned, values = heads.split([count - key_heads, key_heads], 2)
         if scales is not None:
-            turned = F.rms_norm(turned.float(), turned.shape[-1:], eps=NORM_EPSILON) * scales
+            turned = F.rms_norm(turned.float(), turned.shape[-1:], eps=epsilon) * scales
         positions = span.starts[:, None] + span.offset + torch.arange(tokens, device=self.device)
         cos, sin = angles[:, positions, None]
         low, high = turned.chunk(2, -1)
@@ -206,6 +212,8 @@ class Ops:
             # What an earlier call left beyond the limit may be NaN, which a zero weight does not remove.
             k, v = (torch.where(mask[:, 0, -1, :, None, None], t, 0) for t in (k, v))
         q, k, v = (t.transpose(1, 2) for t in (q, k, v))
+        if q.is_cuda:  # With shared heads and a mask, torch would keep every score in memory.
+            k, v = (t.repeat_interleave(q.shape[1] // t.shape[1], 1) for t in (k, v))
         return F.scaled_dot_product_attention(q, k, v, mask, enable_gqa=True).transpose(1, 2).flatten(2)
 
     def add_linear_centered(

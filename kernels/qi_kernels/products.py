@@ -4,6 +4,7 @@ import math
 from dataclasses import replace
 from typing import Any
 
+import torch
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
@@ -38,7 +39,8 @@ def project(
     site = Site("partial" if needs_join else kind, counts.rows, width, depth)
     tactic = ops.choose(site._replace(weight_bytes=weight.matrix.itemsize, input_bytes=inputs.itemsize))
     if tactic.kernel == "cublas":
-        return join(ops, (inputs @ weight.matrix.T)[None], buffers, counts, product)
+        whole = torch.mm(inputs, weight.matrix.T, out=ops.empty(counts.rows, width))
+        return join(ops, whole[None], buffers, counts, product)
     if tactic.splits == 1 and not needs_join:
         return _multiply(ops, inputs, weight.matrix, buffers, counts, product, tactic)
     partials = Buffers(ops.empty(tactic.splits, counts.rows, width))

@@ -5,6 +5,7 @@ from torch import Tensor
 from triton import cdiv, next_power_of_2
 
 from qi_kernels.attending import attend
+from qi_kernels.delta import DeltaRule, Memory
 from qi_kernels.dispatch import Dispatch
 from qi_kernels.eight_bit import Coded
 from qi_kernels.frames import Canvas
@@ -13,6 +14,9 @@ from qi_kernels.gpu.attention import Reach, Sight
 from qi_kernels.gpu.epilogue import PAIR_RUN, Buffers, Counts, Product
 from qi_kernels.ops import NORM_EPSILON, Activation, Span, Stream, Vector, Weight, convolution
 from qi_kernels.products import join, project, with_codes, with_vectors
+from qi_kernels.remembering import gated_delta
+
+MAX_GRID_DEPTH = 2**16 - 1
 
 
 class TunedOps(Dispatch):
@@ -25,13 +29,21 @@ class TunedOps(Dispatch):
             matrix, bias = matrix[order], None if bias is None else bias[..., order]
         return super().pack(matrix, bias)
 
-    def patchify(self, frames: Tensor, count: int, canvas: Canvas) -> Tensor:
+    def patchify(self, frames: Tensor, count: int, canvas: Canvas, first: int = 0) -> Tensor:
         out = self.empty(len(frames) * count, canvas.patches, canvas.patch_width)
         views = (frames, frames.view(torch.int32), frames.view(torch.float32))
         sizes = (canvas, canvas.patch_width, next_power_of_2(canvas.patch_width))
         grid = (canvas.patches, count, len(frames))
         self.launch(
-            patchify.patchify, grid, *views, frames.stride(0), out, *sizes, num_warps=8, launch_pdl=False
+            patchify.patchify,
+            grid,
+            *views,
+            frames.stride(0),
+            first,
+            out,
+            *sizes,
+            num_warps=8,
+            launch_pdl=False,
         )
         return out
 
@@ -74,6 +86,7 @@ class TunedOps(Dispatch):
         cache: Tensor,
         span: Span,
         scales: Tensor | None = None,
+        epsilon: float = NORM_EPSILON,
     ) -> Tensor:
         cached, dim = cache.shape[2:]
         if cached and span.starts is not self._pass_starts:
@@ -82,7 +95,7 @@ class TunedOps(Dispatch):
             self._pass_starts = span.starts
         out = self.empty(*_tokens(x), len(weight.matrix) // dim - cached, dim)
         buffers = Buffers(out, angles=angles, starts=span.starts, cache=cache, head_scales=scales)
-        traits = _cache_traits(cache) | {"positions": angles.shape[1]}
+        traits = _cache_traits(cache) | {"positions": angles.shape[1], "out_epsilon": epsilon}
         return project(self, "rotary", x, weight, buffers, span.offset, **traits).out
 
     def normed_qkv(
@@ -102,6 +115,8 @@ class TunedOps(Dispatch):
         lead: int = 0,
         causal: Span | None = None,
     ) -> Tensor:
+        if len(q) > (most := MAX_GRID_DEPTH // k.shape[2]) and seen is None:
+            return torch.cat([*map(self.attend, q.split(most), k.split(most), v.split(most))])
         (starts, offset), (own_starts, own_offset) = seen or (None, k.shape[1]), causal or (None, 0)
         reach = Reach(q.shape[1], offset, lead, own_offset)
         return attend(self, q, k, v, Sight(starts, own_starts), reach, settled=starts is self._pass_starts)
@@ -114,6 +129,11 @@ class TunedOps(Dispatch):
         return attend(
             self, queries, k, v, sight, Reach(queries.shape[1], k.shape[1], 0, 0), epsilon=q.epsilon
         )
+
+    def gated_delta(
+        self, x: Tensor, rule: DeltaRule, memory: Memory | None = None, lengths: Tensor | None = None
+    ) -> Tensor:
+        return gated_delta(self, x, rule, memory, lengths)
 
     def convolve(
         self, x: Tensor, weight: Weight, scale: Tensor | None = None, residual: Tensor | None = None,

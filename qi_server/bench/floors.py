@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from qi_kernels.delta import DeltaRule
 from qi_kernels.frames import Canvas
 from qi_kernels.ops import Activation, Ops, Stream, Weight
 from qi_models.interface import Model, Variant
@@ -39,7 +40,7 @@ class _CountingOps(Ops):
         super().__init__(torch.device("meta"), served.dtype, served.code)
         self.work: list[Work] = []
 
-    def patchify(self, frames: Tensor, count: int, canvas: Canvas) -> Tensor:
+    def patchify(self, frames: Tensor, count: int, canvas: Canvas, first: int = 0) -> Tensor:
         return frames.new_empty(len(frames) * count, canvas.patches, canvas.patch_width, dtype=self.dtype)
 
     def linear(self, x: Tensor | Stream, weight: Weight, activation: Activation = "none") -> Tensor:
@@ -55,6 +56,11 @@ class _CountingOps(Ops):
 
     def attend_counted(self, q: Stream, k: Tensor, v: Tensor, log_counts: Tensor) -> Tensor:
         return self.attend(q.scaled, k, v)
+
+    def gated_delta(self, x: Tensor, rule: DeltaRule, *arguments: Any, **options: Any) -> Tensor:
+        out = x.new_empty(*x.shape[:2], len(rule.rates) * len(rule.scale))
+        self.work.append(Work(6 * out.numel() * rule.key_dim, 0))
+        return out
 
     def convolve(self, x: Tensor, weight: Weight, *arguments: Any, **options: Any) -> Tensor:
         out = super().convolve(x, weight, *arguments, **options)

@@ -5,8 +5,11 @@ import platform
 import resource
 from collections.abc import Sequence
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack
+from functools import partial
 from importlib import import_module
 from importlib.metadata import version
+from itertools import cycle, islice
 from time import perf_counter
 from typing import Any
 
@@ -26,6 +29,7 @@ from qi_server.verify import encode, plain_engine, relative_error, run_calls
 
 OBSERVATIONS = 16
 CHECKED = 2
+FEWEST_BATCHES = 10
 
 
 def run_bench(
@@ -56,6 +60,7 @@ def run_bench(
         {"model": name, "shape": shape, "precision": policy.backend.precision, "steps": policy.model.steps}
         | {"reused_steps": list(policy.model.reused_steps), "calls": calls, "ready_s": ready}
         | measure_latency(policy, observations, calls)
+        | (measure_batches(policy, observations, calls) if settings.max_batch > 1 else {})
         | measure_memory(policy)
         | measure_error(policy, checked)
         | time_stages(policy, checked[0])
@@ -78,6 +83,23 @@ def measure_latency(policy: Policy, observations: Observations, calls: int) -> d
         "host_ms": np.median([timing["preprocess_ms"] + timing["postprocess_ms"] for timing in timings]),
         "samples_per_s": 1e3 / np.mean(times),
     }
+
+
+def measure_batches(policy: Policy, observations: Observations, calls: int) -> dict[str, Any]:
+    def infer(size: int, _: object) -> None:
+        with ExitStack() as held:
+            requests = [held.enter_context(policy.prepare(o)) for o in islice(cycle(observations), size)]
+            for request in requests:
+                policy.steer(request)
+            for result in policy.run(requests):
+                if isinstance(result, Exception):
+                    raise result
+
+    medians = {
+        size: np.median(time_calls(partial(infer, size), observations, max(calls // size, FEWEST_BATCHES)))
+        for size in policy.engine.batch_sizes
+    }
+    return {"batch_ms": medians, "samples_per_s": 1e3 * max(medians) / medians[max(medians)]}
 
 
 def measure_memory(policy: Policy) -> dict[str, float]:
@@ -105,9 +127,8 @@ def make_observations(
     policy: Policy, tokens: int | None, frame: tuple[int, int] | None = None
 ) -> list[dict[str, Any]]:
     """All differ. With `tokens`, each prompt gets as many words as make exactly that many."""
-    observations = [
-        sample_observation(policy.metadata["inputs"], seed, frame=frame) for seed in range(OBSERVATIONS)
-    ]
+    inputs, prompt = policy.metadata["inputs"], policy.reader.signature.made_up_prompt("pick up the cup")
+    observations = [sample_observation(inputs, seed, prompt, frame) for seed in range(OBSERVATIONS)]
     for seed, observation in enumerate(observations if tokens else ()):
         state = policy.reader.read(observation).state
         missing = (tokens or 0) - policy.model.processor.count_tokens(observation["prompt"], state)

@@ -66,8 +66,8 @@ class _PlainOps(Ops):
         super().__init__(served.device, served.dtype, served.code)
         self._served = served
 
-    def patchify(self, frames: Tensor, count: int, canvas: Canvas) -> Tensor:
-        return self._served.patchify(frames, count, canvas)
+    def patchify(self, frames: Tensor, count: int, canvas: Canvas, first: int = 0) -> Tensor:
+        return self._served.patchify(frames, count, canvas, first)
 
 
 def _measure_rates(backend: Backend) -> Rates:

@@ -76,9 +76,7 @@ def _compare(
     errors = [
         worst_chunk(chunk[None], expected[None]) for chunk, expected in zip(actions, exact, strict=True)
     ]
-    # Random weights were trained on no range, and their actions may be many times the size of the stated one.
-    size = max(1.0, float(np.sqrt(np.square(exact).mean()))) if model.random else 1.0
-    return replace(result, error=np.median(errors, 0), limit=size * result.limit, note=CODED_NOTE)
+    return replace(result, error=np.median(errors, 0), note=CODED_NOTE)
 
 
 def _judge(
@@ -95,16 +93,21 @@ def _judge(
     result = _compare(title, model, backend, actions, exact, allowed)
     if result.passed or tolerance or backend.precision == "fp32":
         return result
-    # Some weights magnify rounding. That is no fault of the kernels.
-    rounding = worst_chunk(act(model, build_plain(model, backend, torch.bfloat16), cases), exact)
+    # Some weights magnify rounding. That is no fault of the kernels, and random ones have no task to fail.
+    code = backend.ops.code if model.random else None
+    plain = act(model, build_plain(model, backend, torch.bfloat16, code), cases)
+    rounding = (
+        _compare("", model, backend, plain, exact, allowed).error if code else worst_chunk(plain, exact)
+    )
     scales = half_ranges(signature)
     share = np.nan_to_num(rounding / (scales + ROUNDING), posinf=0).max()
     if ROUNDING_ALLOWANCE * share <= allowed:
         return result
+    name = backend.precision if code else "bf16"
     return replace(
         result,
         limit=ROUNDING_ALLOWANCE * share * scales + ROUNDING,
-        note=f"Plain bf16 is itself off by {share:.1%} of half a joint's range, so twice that is allowed.",
+        note=f"Plain {name} is itself off by {share:.1%} of half a joint's range, so twice that is allowed.",
     )
 
 
@@ -115,7 +118,8 @@ class StartupCheck:
     def __init__(self, model: Model, backend: Backend, reader: ObservationReader, cache_dir: Path) -> None:
         model, seeds = model.comparable, range(CODED_CALLS if backend.ops.code else 1)
         self._model, self._backend = model, backend
-        self._observations = [reader.read(make_scene(reader, seed, WARM_UP_PROMPT)) for seed in seeds]
+        prompt = reader.signature.made_up_prompt(WARM_UP_PROMPT)
+        self._observations = [reader.read(make_scene(reader, seed, prompt)) for seed in seeds]
         self._calls = [model.processor.encode(observation) for observation in self._observations]
         self._path = cache_dir / "checks" / f"{_fingerprint(model, self._calls)}.npy"
         try:
@@ -126,11 +130,13 @@ class StartupCheck:
     def run(self, engine: Engine) -> None:
         model, precision = self._model, engine.backend.precision
         cases = list(zip(self._observations, self._calls, strict=True))
-        actions = act(model, engine, cases)
-        kept = _compare("", model, self._backend, actions, self._expected(), tolerance_for(precision))
+        lanes = np.stack([_act_in_every_lane(model, engine, case) for case in cases])
+        kept = _compare(
+            "", model, self._backend, self._furthest(lanes), self._expected(), tolerance_for(precision)
+        )
         if not (kept.passed or self._is_fresh):  # What was kept never decides a failure.
             self._compute()
-        result = _judge(model, self._backend, cases, actions, self._expected())
+        result = _judge(model, self._backend, cases, self._furthest(lanes), self._expected())
         torch.cuda.empty_cache()
         if not result.passed:
             raise LoadError(
@@ -138,6 +144,12 @@ class StartupCheck:
                 "Try --precision bf16 or --kernels portable; qi verify lists every joint"
             )
         log.info("The self-check passed: at worst, %s", result.worst())
+
+    def _furthest(self, lanes: Floats) -> Floats:
+        """Each call's worst chunk, from [calls, lanes, horizon, joints]."""
+        scales = half_ranges(self._model.processor.signature) + ROUNDING
+        misses = np.square((lanes - self._expected()[:, None]) / scales).mean(2).max(2)
+        return lanes[range(len(lanes)), misses.argmax(1)]
 
     def _expected(self) -> Floats:
         return np.stack([*map(self._model.processor.decode, self._exact, self._observations)])
@@ -150,6 +162,16 @@ class StartupCheck:
             with suppress(OSError):
                 self._path.parent.mkdir(parents=True, exist_ok=True)
                 np.save(self._path, self._exact)
+
+
+def _act_in_every_lane(model: Model, engine: Engine, case: Case) -> Floats:
+    """Each size of batch has kernels of its own."""
+    (observation, call), outputs = case, list[Floats]()
+    with engine.backend.active(), np.errstate(all="ignore"):
+        for size in engine.batch_sizes:
+            engine.upload(*[call] * size)
+            outputs.extend(engine.run_batch(call.variant))
+        return np.stack([model.processor.decode(output, observation) for output in outputs])
 
 
 def _fingerprint(model: Model, calls: Sequence[Call]) -> str:

@@ -28,12 +28,14 @@ def bench(
     action_tokenizer: options.ActionTokenizer = None,
     variant: options.Variant = None,
     shift: options.Shift = None,
+    planner: options.Planner = None,
     dit_cache: options.DitCache = None,
     kernels: options.Kernels = None,
     sms: Annotated[int | None, Option(help="Use only this many SMs, as a stand-in for a Jetson.")] = None,
     frame: Annotated[
         str | None, Option(help="The frames' size, such as 640x480, if not the model's.")
     ] = None,
+    batch: Annotated[int | None, Option(min=1, help="Time so many observations at once.")] = None,
     calls: Annotated[int, Option(min=1, help="Timed calls.")] = 500,
     ladder: Annotated[
         bool, Option("--ladder", help="Also time plain torch, eagerly and as a graph.")
@@ -41,7 +43,7 @@ def bench(
     as_json: options.AsJson = False,
 ) -> None:
     """Time a model, from frames in host memory to actions in host memory."""
-    flags = dict(locals())
+    flags = dict(locals()) | {"max_batch": batch}
     from qi_server.bench.run import run_bench
     from qi_server.settings import read_settings
 

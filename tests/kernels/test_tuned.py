@@ -7,10 +7,12 @@ import pytest
 import torch
 
 from qi_kernels import frames
+from qi_kernels.delta import DeltaRule, Memory
 from qi_kernels.device import Gpu
 from qi_kernels.ops import ACTIVATIONS, Ops, Span, pick
+from qi_kernels.tactics import Tactic
 from qi_kernels.tuned import TunedOps
-from qi_models.resize import letterbox, pillow_bilinear, torch_bilinear
+from qi_models.resize import letterbox, pillow_bicubic, torch_bilinear
 from tests.kernels.checking import DEVICE, ON_GPU, ORIN, check, draw, gpu, normed, normed_values, weight
 
 
@@ -34,7 +36,14 @@ def sizes(*on_gpu):
     return pytest.mark.parametrize(("batch", "tokens", "width", "depth"), cases)
 
 
-@sizes((2, 256, 4304, 1152), (1, 50, 32, 1024), (1, 10, 32, 1024), (1, 25, 1072, 1000), (1, 32, 7, 1024))
+@sizes(
+    (2, 256, 4304, 1152),
+    (1, 50, 32, 1024),
+    (1, 10, 32, 1024),
+    (1, 25, 1072, 1000),
+    (1, 32, 7, 1024),
+    (3, 1500, 1152, 1024),
+)
 def test_linear(tuned, batch, tokens, width, depth):
     check(
         tuned, lambda ops: [ops.linear(normed(ops, batch, tokens, depth), weight(ops, width, depth), "gelu")]
@@ -107,7 +116,7 @@ def test_rotary_qkv(tuned, batch, tokens, heads, key_heads, dim, depth, is_norme
             normed(ops, batch, tokens, depth),
             weight(ops, (heads + 2 * key_heads) * dim, depth, paired=dim),
         )
-        q = ops.rotary_qkv(x, packed, draw(12, 2, positions, dim // 2), cache, span, scales)
+        q = ops.rotary_qkv(x, packed, draw(12, 2, positions, dim // 2), cache, span, scales, 0.1)
         return [result for result in (q, cache) if result.numel()]
 
     check(tuned, operation)
@@ -144,12 +153,17 @@ def test_normed_qkv(tuned, batch, tokens, heads, dim, depth, parts):
         (70, 2, 2, 72, 70, None, 0, False),
         (66, 4, 1, 32, 90, [63], 0, False),
         (20, 6, 2, 48, 100, [70, 0], 0, True),
+        (80, 2, 1, 16, 150, [66], 0, True),
         pytest.param(10, 8, 1, 256, 539, [513], 0, False, marks=gpu),
         pytest.param(51, 8, 1, 256, 1019, [968], 1, False, marks=gpu),
         pytest.param(528, 8, 1, 256, 528, [515], 0, False, marks=gpu),
         pytest.param(256, 16, 16, 72, 256, None, 0, False, marks=gpu),
         pytest.param(32, 24, 24, 128, 130, None, 0, False, marks=gpu),
         pytest.param(170, 16, 8, 128, 200, [3], 0, True, marks=gpu),
+        pytest.param(50, 16, 4, 256, 3500, [3300, 9], 0, False, marks=gpu),
+        pytest.param(2100, 16, 4, 256, 2200, [0], 0, True, marks=gpu),
+        pytest.param(1100, 32, 8, 128, 1300, [1200, 1101], 0, False, marks=gpu),
+        pytest.param(1100, 16, 16, 64, 1100, None, 0, False, marks=gpu),
     ],
 )
 def test_attend(tuned, tokens, heads, key_heads, dim, keys, lengths, lead, causal):
@@ -179,6 +193,44 @@ def test_attend_counted(tuned, batch, tokens, heads, dim, keys):
     def operation(ops):
         k, v = draw(13, batch, keys, 2, heads, dim).to(ops.dtype).unbind(2)
         return [ops.attend_counted(normed(ops, batch, tokens, heads * dim), k, v, log_counts)]
+
+    check(tuned, operation)
+
+
+def test_a_product_of_several_bands():
+    tuned = TunedOps(DEVICE, torch.float16, ORIN)
+    tuned.choose = lambda _: Tactic("portable", 128, 64, 32)
+    x, packed = draw(0, 1, 2300, 32).half(), weight(tuned, 96, 32)
+    expected = Ops(DEVICE, torch.float16).linear(x, packed)
+    torch.testing.assert_close(tuned.linear(x, packed), expected, rtol=0, atol=0.01)
+
+
+def test_what_the_kernels_cannot_address_is_refused():
+    tuned = TunedOps(torch.device("meta"), torch.bfloat16, ORIN)
+    with pytest.raises(torch.OutOfMemoryError, match="lower max_batch"):
+        tuned.linear(tuned.empty(64, 2048, 64), tuned.pack(tuned.empty(16384, 64)))
+
+
+@pytest.mark.parametrize("alike", [pytest.param(False, marks=gpu), True])
+@pytest.mark.parametrize(
+    ("tokens", "heads", "key_heads", "key_dim", "value_dim"),
+    [(35, 2, 1, 16, 32), pytest.param(700, 32, 16, 128, 128, marks=gpu)],
+)
+def test_gated_delta(tuned, alike, tokens, heads, key_heads, key_dim, value_dim):
+    """A plain wall gives keys that are all alike, which is the worst case for solving a chunk."""
+    channels = 2 * key_heads * key_dim + heads * value_dim
+    rates = draw(2, heads).exp() / 50
+    rule = DeltaRule(draw(1, 4, channels), rates, draw(3, heads), 1 + draw(4, value_dim), key_heads)
+    x = draw(5, 2, tokens, channels + heads * value_dim + 64)
+    x = x[:, :1] + x / 10 if alike else x
+    lengths = torch.tensor([tokens - 3, 2], dtype=torch.int32, device=DEVICE)
+
+    def operation(ops):
+        rows = x.to(ops.dtype)
+        memory = Memory(draw(6, 2, heads, key_dim, value_dim), draw(7, 2, 3, channels).to(ops.dtype))
+        whole, padded = ops.gated_delta(rows, rule), ops.gated_delta(rows, rule, memory, lengths)
+        following = ops.gated_delta(rows[:, -1:].contiguous(), rule, memory)
+        return [whole, padded[0, :-3], following, *memory]
 
     check(tuned, operation)
 
@@ -222,12 +274,14 @@ def test_patchify(side, shapes, quantized):
     images[1] = np.ascontiguousarray(images[1].transpose(2, 0, 1)).transpose(1, 2, 0)
     if not quantized:
         images[0] = images[0].astype(np.float32) / 256
-    filter = pillow_bilinear if quantized else torch_bilinear
+    filter = pillow_bicubic if quantized else torch_bilinear
     buffer = np.full((2, frames.buffer_bytes(1)), 255, np.uint8)
     written = [frames.Frame(image, letterbox(*image.shape[:2], side, filter)) for image in images]
     for lane, its_frames in zip(buffer, (written, written[::-1]), strict=True):
         assert frames.FrameWriter(lane).write(its_frames) == frames.used_bytes(written)
     buffer = torch.from_numpy(buffer).to(DEVICE)
 
-    got = TunedOps(DEVICE, torch.float32, replace(ORIN, portable=True)).patchify(buffer, 3, canvas)
-    torch.testing.assert_close(got, Ops(DEVICE, torch.float32).patchify(buffer, 3, canvas), atol=1e-6, rtol=0)
+    got = TunedOps(DEVICE, torch.float32, replace(ORIN, portable=True)).patchify(buffer, 2, canvas, 1)
+    torch.testing.assert_close(
+        got, Ops(DEVICE, torch.float32).patchify(buffer, 2, canvas, 1), atol=1e-6, rtol=0
+    )

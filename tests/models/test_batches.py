@@ -8,6 +8,7 @@ import torch
 
 from qi_kernels.device import Gpu
 from qi_kernels.tuned import TunedOps
+from qi_models.errors import LoadError
 from qi_models.registry import families
 from qi_models.sampler import Prefix
 from qi_server import Policy
@@ -61,6 +62,21 @@ def test_a_call_gets_what_it_would_alone_whatever_runs_beside_it(family):
     spoilt = calls[0]._replace(arrays={**calls[0].arrays, **floats})
     np.testing.assert_allclose(together(engine, [spoilt, calls[2]])[1], alone[2], rtol=0, atol=1e-4)
     np.testing.assert_allclose(run_calls(engine, calls[:1]), alone[:1], rtol=0, atol=1e-4)
+
+
+def test_the_start_up_check_finds_a_fault_that_only_a_batch_has(monkeypatch, tmp_path):
+    run_batch = Engine.run_batch
+
+    def faulty(engine, variant):
+        outputs = run_batch(engine, variant)
+        outputs[2:] += 1
+        return outputs
+
+    monkeypatch.setattr(Engine, "run_batch", faulty)
+    settings = {"device": "cpu", "precision": "bf16", "steps": 1, "cache_dir": tmp_path}
+    Policy.load("random:pi05-tiny", max_batch=2, **settings)
+    with pytest.raises(LoadError, match="the self-check failed"):
+        Policy.load("random:pi05-tiny", max_batch=3, **settings)
 
 
 def test_only_a_large_slot_takes_frames_that_fit_no_lane():

@@ -18,13 +18,15 @@ TINY = ["bench", "random:pi05-tiny", "--device", "cpu", "--calls", "5", "--steps
 
 
 def test_json_has_every_figure():
-    result = CliRunner().invoke(app, [*TINY, "--frame", "64x48", "--ladder", "--json"])
+    result = CliRunner().invoke(app, [*TINY, "--frame", "64x48", "--batch", "3", "--ladder", "--json"])
     figures = json.loads(result.stdout)
     assert 0 < figures["p50_ms"] <= figures["p99_ms"]
     assert all(figures[key] > 0 for key in ("wire_p50_ms", "samples_per_s", "peak_gb", "ready_s"))
     assert figures["rel_error"] < 1e-5
     assert list(figures["stages"]) == ["vision", "language", "action", "total"]
     assert list(figures["ladder_ms"]) == ["eager"]
+    assert list(figures["batch_ms"]) == ["1", "2", "3"]
+    assert figures["samples_per_s"] == pytest.approx(3e3 / figures["batch_ms"]["3"])
 
 
 def test_report_calls_the_boards_floors_estimates():

@@ -68,25 +68,39 @@ def _store(pointers, live, tile, START: tl.constexpr, DIM: tl.constexpr):
 
 
 @triton.jit
-def softmax_step(scores, visible, peak, total, H: tl.constexpr):
+def hide(scores, first, columns, common, limits, H: tl.constexpr, T: tl.constexpr):
+    """Along a row of blocks, most lie within the `common` keys that every query sees."""
+    if H.masked:  # noqa: SIM102
+        if T.stages == 1 or (first < 0) | (first + T.columns > common):
+            # As unsigned numbers, places before the first key are beyond any limit.
+            visible = (first + columns).to(tl.uint32) < limits.to(tl.uint32)[:, None]
+            scores = tl.where(visible, scores, -float("inf"))
+    return scores
+
+
+@triton.jit
+def softmax_step(scores, peak, total, H: tl.constexpr):
     """One more block's weights, the factor for what came before, and the new running peak and total."""
-    if H.masked:
-        scores = tl.where(visible, scores, -float("inf"))
     new_peak = tl.maximum(peak, tl.max(scores, 1) * H.log2_scale)
     weights, decay = tl.exp2(scores * H.log2_scale - new_peak[:, None]), tl.exp2(peak - new_peak)
     return weights, decay, new_peak, total * decay + tl.sum(weights, 1)
 
 
 @triton.jit
-def key_limits(request, token, sight, reach):
-    """Where earlier passes' keys end, where all end, and where those that each token sees do."""
+def _limit(token, start, own, reach):
+    limit = start + reach.offset + tl.where(token < reach.lead, reach.lead - reach.tokens, 0)
+    return limit if own is None else tl.maximum(limit, own + token + 1)
+
+
+@triton.jit
+def key_limits(request, token, sight, reach, H: tl.constexpr, T: tl.constexpr):
+    """Where these end: earlier passes' keys, those that a block's first query sees, its last, and each."""
     start = 0 if sight.starts is None else tl.load(sight.starts + request)
-    length = start + reach.offset
-    limits = tl.where(token < reach.lead, length - reach.tokens + reach.lead, length)
-    if sight.own_starts is not None:
-        own = tl.load(sight.own_starts + request) + reach.own_offset
-        length, limits = tl.maximum(length, own + reach.tokens), tl.maximum(limits, own + token + 1)
-    return start, length, limits
+    own = None if sight.own_starts is None else tl.load(sight.own_starts + request) + reach.own_offset
+    first = tl.program_id(0) * T.rows
+    last = tl.minimum((first + T.rows - 1) // H.shared, reach.tokens - 1)
+    common, length = _limit(first // H.shared, start, own, reach), _limit(last, start, own, reach)
+    return start, common, length, _limit(token, start, own, reach)
 
 
 @triton.jit
@@ -107,7 +121,9 @@ def attention(
     rows = tl.program_id(0) * T.rows + tl.arange(0, T.rows)
     token, head = rows // H.shared, key_head * H.shared + rows % H.shared
     live = token < tokens
-    _, length, limits = key_limits(request, token, sight, Reach(tokens, offset, lead, own_offset))
+    _, common, length, limits = key_limits(
+        request, token, sight, Reach(tokens, offset, lead, own_offset), H, T
+    )
     first, end = split * span, tl.minimum(split * span + span, length)
     k += request * key_batch_stride + key_head * H.dim
     v += request * key_batch_stride + key_head * H.dim
@@ -143,7 +159,8 @@ def attention(
             scores *= tl.rsqrt(tl.sum(squares, 1) * (1 / (H.count * H.dim)) + H.epsilon)[:, None]
         if sight.log_counts is not None:
             scores += log_counts[None, :] * H.dim**0.5
-        weights, decay, peak, total = softmax_step(scores, at[None, :] < limits[:, None], peak, total, H)
+        scores = hide(scores, first + start, tl.arange(0, T.columns)[None, :], common, limits, H, T)
+        weights, decay, peak, total = softmax_step(scores, peak, total, H)
         weights = weights.to(values.dtype)
         mixed = tl.dot(weights, values, mixed * decay[:, None], input_precision="ieee")
         if H.tail:

@@ -242,7 +242,7 @@ def finish(
     elif P.kind == "rotary":
         low, high = _halves(tile)
         if buffers.head_scales is not None and column < P.width - P.cached // 2:  # The tile is one head.
-            factors = tl.rsqrt(tl.sum(tile * tile, 1) * (1 / P.head_dim) + EPSILON)[:, None]
+            factors = tl.rsqrt(tl.sum(tile * tile, 1) * (1 / P.head_dim) + P.out_epsilon)[:, None]
             scales = buffers.head_scales + column + INDEX(low, P.head_dim // 2, 1)
             low, high = low * factors * tl.load(scales), high * factors * tl.load(scales + P.head_dim // 2)
         _store_heads(low * first - high * second, 0, row, column // 2, buffers, counts, P, INDEX)

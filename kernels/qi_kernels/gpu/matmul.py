@@ -16,6 +16,19 @@ from qi_kernels.gpu.epilogue import (
     row_factors,
 )
 
+BAND_ROWS = tl.constexpr(2048)
+
+
+@triton.jit
+def find_band(tile, rows, HEIGHT: tl.constexpr, ACROSS: tl.constexpr):
+    """Tiles go down a band of rows and then across it, so that the L2 cache holds the band's inputs.
+
+    Returns the band's first row, its height in tiles, and the tile's number within it.
+    """
+    TALL: tl.constexpr = BAND_ROWS // HEIGHT
+    first = tile // (TALL * ACROSS) * (TALL * HEIGHT)
+    return first, tl.minimum(tl.cdiv(rows - first, HEIGHT), TALL), tile % (TALL * ACROSS)
+
 
 @triton.jit
 def _tile(
@@ -62,6 +75,10 @@ def matmul(
     release_next(DEPENDENT)
     counts = Counts(rows, tokens, offset, parts)
     row, column, split = tl.program_id(0) * T.rows, tl.program_id(1) * T.columns, tl.program_id(2)
+    if T.rows > 64:
+        tile = tl.program_id(1) * tl.num_programs(0) + tl.program_id(0)
+        first, tall, tile = find_band(tile, rows, T.rows, (P.width + T.columns - 1) // T.columns)
+        row, column = first + tile % tall * T.rows, tile // tall * T.columns
     STEPS: tl.constexpr = (P.depth + T.depth * T.splits - 1) // (T.depth * T.splits)
     # Columns past the edge repeat the last one, and are never stored.
     w += tl.minimum(column + tl.arange(0, T.columns)[:, None], P.width - 1) * P.depth

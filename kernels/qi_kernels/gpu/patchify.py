@@ -19,17 +19,19 @@ def _weigh(value, weight, QUANTIZED: tl.constexpr):
 @triton.jit
 def _settle(total, QUANTIZED: tl.constexpr):
     if QUANTIZED:
-        total = tl.minimum((total + ONE // 2) >> BITS, 255)
+        total = tl.minimum(tl.maximum((total + ONE // 2) >> BITS, 0), 255)
     return total
 
 
-@triton.jit(do_not_specialize=["lane_bytes"])
-def patchify(raw, ints, floats, lane_bytes, out, C: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
+@triton.jit(do_not_specialize=["lane_bytes", "first"])
+def patchify(
+    raw, ints, floats, lane_bytes, first, out, C: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr
+):
     """`raw`, `ints` and `floats` are the same buffers, one for each request."""
     patch, frame, request = tl.program_id(0), tl.program_id(1), tl.program_id(2)
     lane = request.to(tl.int64) * lane_bytes
     raw, ints, floats = raw + lane, ints + lane // 4, floats + lane // 4
-    header = ints + frame * FIELDS
+    header = ints + (first + frame) * FIELDS
     filters, taps, pixels = floats + tl.load(header), tl.load(header + 1), tl.load(header + 2)
     row_stride, column_stride, channel_stride = tl.load(header + 3), tl.load(header + 4), tl.load(header + 5)
     is_float = tl.load(header + 6) != 0

@@ -98,5 +98,6 @@ def _model(
         format,
         tensors.files,
         continues=False,
+        draws=False,
         probe=Probe(inner, code, min(PROBED_TOKENS, writing.most)),
     )

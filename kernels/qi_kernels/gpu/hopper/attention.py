@@ -9,7 +9,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
-from qi_kernels.gpu.attention import LEAST_TOTAL, NO_PEAK, Reach, key_limits, softmax_step
+from qi_kernels.gpu.attention import LEAST_TOTAL, NO_PEAK, Reach, hide, key_limits, softmax_step
 from qi_kernels.gpu.dependent import await_inputs, release_next
 from qi_kernels.gpu.hopper import tiles
 from qi_kernels.gpu.hopper.tiles import LINE
@@ -39,10 +39,9 @@ def _begin(source, corner, slot, full, parts):
 
 
 @gluon.jit
-def _softmax(scores, first_key, limits, peak, total, H: gl.constexpr):
-    at = first_key + tiles.index(scores, scores.shape[1], 1)
-    # As unsigned numbers, places before the first key are beyond any limit.
-    return softmax_step(scores, at.to(gl.uint32) < limits.to(gl.uint32)[:, None], peak, total, H)
+def _softmax(scores, first_key, common, limits, peak, total, H: gl.constexpr, T: gl.constexpr):
+    columns = tiles.index(scores, scores.shape[1], 1)
+    return softmax_step(hide(scores, first_key, columns, common, limits, H, T), peak, total, H)
 
 
 @gluon.jit(do_not_specialize=[*Reach._fields, "span"])
@@ -60,7 +59,8 @@ def attention(
     ROW: gl.constexpr = gl.SliceLayout(1, blank.type.layout)
     row = gl.arange(0, T.rows, ROW)
     token = first_token + row // H.shared
-    settled, length, limits = key_limits(request, token, sight, Reach(tokens, offset, lead, own_offset))
+    reach = Reach(tokens, offset, lead, own_offset)
+    settled, common, length, limits = key_limits(request, token, sight, reach, H, T)
     top = length - split * span - T.columns
     blocks = gl.cdiv(min(span, max(length - split * span, 1)), T.columns)
     queries, queries_full = tiles.ring(q, 1, T.rows, DIM), tiles.barriers(1)
@@ -90,7 +90,7 @@ def attention(
     scores = hopper.warpgroup_mma(queries.index(0), keys.index(0).permute((1, 0)), blank, use_acc=False)
     if T.stages == 1:
         # A split is one block, so the weights can be normalised, which are fewer than the sums.
-        weights, _, peak, total = _softmax(scores, top, limits, peak, total, H)
+        weights, _, peak, total = _softmax(scores, top, common, limits, peak, total, H, T)
         weights = gl.convert_layout((weights * (1 / total)[:, None]).to(v.dtype), WEIGHTS)
         mbarrier.wait(values_full.index(0), 0)
         mixed = hopper.warpgroup_mma(weights, values.index(0), mixed, use_acc=False)
@@ -104,7 +104,8 @@ def attention(
             gl.thread_barrier()
             if block + T.stages < blocks:
                 _begin(k, refill, keys.index(slot), keys_full.index(slot), PARTS)
-            weights, decay, peak, total = _softmax(scores, top - block * T.columns, limits, peak, total, H)
+            first_key = top - block * T.columns
+            weights, decay, peak, total = _softmax(scores, first_key, common, limits, peak, total, H, T)
             weights = gl.convert_layout(weights.to(v.dtype), WEIGHTS)
             mixed *= gl.convert_layout(decay, MIXED_ROW)[:, None]
             mbarrier.wait(values_full.index(slot), block // T.stages % 2)

@@ -14,6 +14,7 @@ from qi_kernels.gpu.dependent import await_inputs, release_next
 from qi_kernels.gpu.eight_bit import widen
 from qi_kernels.gpu.epilogue import Counts
 from qi_kernels.gpu.hopper import tiles
+from qi_kernels.gpu.matmul import find_band
 
 
 @gluon.constexpr_function
@@ -30,15 +31,17 @@ def _turns(rows, P: gl.constexpr, T: gl.constexpr):
 
 
 @gluon.jit
-def _locate(turn, rows, T: gl.constexpr):
+def _locate(turn, rows, P: gl.constexpr, T: gl.constexpr):
     """The row, column and split of a tile.
 
     Neighbouring blocks share weights, for the L2 cache's sake, and take turns at the short last row of tiles.
     """
-    tile, row_tiles = gl.program_id(0) + turn * gl.num_programs(0), gl.cdiv(rows, T.rows + T.tail)
+    ACROSS: gl.constexpr = (P.width + T.columns - 1) // T.columns * T.splits
+    tile = gl.program_id(0) + turn * gl.num_programs(0)
+    first, row_tiles, tile = find_band(tile, rows, T.rows + T.tail, ACROSS)
     rest = tile // row_tiles
     row_tile = (tile + rest // gl.cdiv(gl.num_programs(0), row_tiles)) % row_tiles
-    return row_tile * (T.rows + T.tail), rest // T.splits * T.columns, rest % T.splits
+    return first + row_tile * (T.rows + T.tail), rest // T.splits * T.columns, rest % T.splits
 
 
 @gluon.jit
@@ -51,12 +54,12 @@ def _fetch_weights(x, w, weights, full, slot, column, depth, T: gl.constexpr):
 def _load(x, x_tail, w, rings, rows, P: gl.constexpr, T: gl.constexpr):
     weights, inputs, tails, full, empty = rings
     STEPS: gl.constexpr = tiles.steps(P, T)
-    _, first_column, first_split = _locate(0, rows, T)
+    _, first_column, first_split = _locate(0, rows, P, T)
     for first in range(T.stages):
         _fetch_weights(x, w, weights, full, first, first_column, (first_split * STEPS + first) * T.depth, T)
     await_inputs(True)
     for turn in range(_turns(rows, P, T)):
-        row, column, split = _locate(turn, rows, T)
+        row, column, split = _locate(turn, rows, P, T)
         for step in range(STEPS):
             count, depth = turn * STEPS + step, (split * STEPS + step) * T.depth
             slot = count % T.stages
@@ -153,7 +156,7 @@ def _tile(
 def _multiply(rings, outputs, buffers, counts, P: gl.constexpr, T: gl.constexpr):
     await_inputs(True)
     for turn in range(_turns(counts.rows, P, T)):
-        place = _locate(turn, counts.rows, T)
+        place = _locate(turn, counts.rows, P, T)
         if T.tail and place[0] + T.rows < counts.rows:
             _tile(turn, place, rings, outputs, buffers, counts, True, P, T)
         else:
