@@ -43,10 +43,13 @@ def describe_model(name: str, settings: Settings) -> dict[str, Any]:
         },
         "steps": model.steps,
         "continues": model.continues,
+        "draws": model.draws,
         "horizon": signature.horizon,
         "action_dim": signature.action_dim,
         "action_space": signature.robot.actions.space if signature.robot else None,
         "default_prompt": signature.default_prompt,
+        "prompts": list(signature.prompts),
+        "keeps_proportions": any(camera.keeps_proportions for camera in signature.cameras),
         "inputs": reader.inputs(),
         "state": _joints(describe_state(signature), signature.state_range),
         "actions": [
@@ -60,12 +63,12 @@ def as_text(facts: dict[str, Any]) -> Iterator[str]:
     memory = ", ".join(f"{size / 1e9:.3g} GB in {name}" for name, size in facts["memory_bytes"].items())
     yield f"{facts['family']}, {facts['format']}: {facts['parameters']:,} parameters in memory"
     yield f"It needs {memory}."
-    work = "after {steps} steps" if facts["continues"] else "in at most {steps} tokens"
+    work = "after {steps} steps" if facts["draws"] else "in at most {steps} tokens"
     yield f"A chunk is {{horizon}} actions of {{action_dim}} values, {work}.".format_map(facts)
-    yield "\nInputs. Frames are RGB, and of any size."
+    yield f"\nInputs. Frames are RGB, and of any size{' in these proportions' * facts['keeps_proportions']}."
     rows = [[key, v["dtype"], v["shape"], "optional" * v["optional"]] for key, v in facts["inputs"].items()]
-    default = facts["default_prompt"]
-    yield from table([*rows, ["prompt", "text", "", f"by default {default!r}" if default else ""]])
+    default, choices = facts["default_prompt"], " or ".join(map(repr, facts["prompts"]))
+    yield from table([*rows, ["prompt", "text", "", f"by default {default!r}" if default else choices]])
     for part in ("state", "actions"):
         yield f"\n{part.capitalize()}, with the usual range in training"
         yield from table(
@@ -107,7 +110,7 @@ def _snippet(reader: ObservationReader, settings: Settings) -> str:
         else:
             (size,) = array["shape"]
             values[key], state = f"np.array({state[:size]}, np.float32)", state[size:]
-    values["prompt"] = repr(signature.default_prompt or "pick up the cup")
+    values["prompt"] = repr(signature.default_prompt or signature.made_up_prompt("pick up the cup"))
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(settings.host, settings.host)
     host = f"[{host}]" if ":" in host else host
     return SNIPPET.format(

@@ -30,7 +30,8 @@ TOLERANCE = 1e-4
 """On any action, in the robot's units, in fp32."""
 
 SCALES = re.compile(
-    r"(vision_tower|vlm_with_expert|backbone|action_head)\..*(norm\d?|vlln)\.weight$|vlln\.weight$"
+    r"(vision_tower|vlm_with_expert|backbone|action_head|visual|merger|planning_expert)\..*norm\d?\.weight$"
+    r"|(vlln|linear_attn\.norm)\.weight$|\.gamma$|^(layers\.\d+\.(self_attn\.)?\w*)?norm\w*\.weight$"
 )
 """The norms whose weights lie around one."""
 VOCABULARY, FAST_VOCABULARY = 400, 656
@@ -144,12 +145,14 @@ def shrink(model_class: Any, vocabulary: int = VOCABULARY) -> Any:
 
 def write_recording(folder: Path, source: str, cases: Sequence[Case]) -> None:
     """Beside `folder / "checkpoint"`, which the training stack has saved."""
-    if (folder / "checkpoint" / WEIGHTS).exists():
-        weights = load_file(folder / "checkpoint" / WEIGHTS)
+    for path in sorted((folder / "checkpoint").rglob(f"*{WEIGHTS}")):
+        if path.name.startswith("adapter"):
+            continue
+        weights, is_main = load_file(path), path == folder / "checkpoint" / WEIGHTS
         shapes = {name: weights[name].shape for name in sorted(weights)}
         for name, weight in _draw_weights(folder, shapes).items():
             np.testing.assert_array_equal(weights[name], weight, name)
-        _write_lines(folder / "tensors.jsonl", list(shapes.items()))
+        _write_lines(folder / "tensors.jsonl" if is_main else Path(f"{path}.jsonl"), list(shapes.items()))
     (folder / "source.txt").write_text(f"{source}\n")
     _write_lines(folder / "cases.jsonl", [case[:-1] for case in cases])
     save_file(
@@ -185,10 +188,11 @@ def restore_checkpoint(folder: Path, target: Path) -> Path:
     shutil.copytree(folder / "checkpoint", target, dirs_exist_ok=True)
     if "pi0_fast" in folder.name:
         shutil.copytree(FAST_PARTS, target, dirs_exist_ok=True)
-    if not (target / "tokenizer").exists():
+    if not ((target / "tokenizer").exists() or any(target.rglob("tokenizer.json"))):
         shutil.copytree(TOKENIZER, target / "tokenizer")
-    if (folder / "tensors.jsonl").exists():
-        save_file(_draw_weights(folder, dict(_read_lines(folder / "tensors.jsonl"))), target / WEIGHTS)
+    lists = {path: path.with_suffix("") for path in target.rglob(f"*{WEIGHTS}.jsonl")}
+    for shapes, path in (lists | dict.fromkeys(folder.glob("tensors.jsonl"), target / WEIGHTS)).items():
+        save_file(_draw_weights(folder, dict(_read_lines(shapes))), path)
     return target
 
 

@@ -27,6 +27,7 @@ Names = Annotated[
 ]
 Count = Annotated[int, Field(ge=1, le=1024)]
 Offset = Annotated[int, Field(ge=0, le=1024)]
+Side = Annotated[int, Field(ge=8, le=2048)]
 Number = Annotated[FiniteFloat, Field(strict=True)]
 Positive = Annotated[Number, Field(gt=0)]
 Plain = str | bool | int | FiniteFloat
@@ -92,6 +93,21 @@ class FastWam(Table):
     video_shift: Positive = 5
 
 
+class MiniCpm(Table):
+    """How a robot stood in MiniCPM-RobotManip's training, which its checkpoints do not record."""
+
+    embodiment: Offset
+    channels: tuple[Offset, ...]
+    introduction: str = ""
+
+
+class QwenDrive(Table):
+    """The heights and widths to which the makers' scene files resize the frames."""
+
+    past: tuple[Side, Side]
+    present: tuple[Side, Side]
+
+
 class Robot(Table):
     version: Literal[1]
     name: str
@@ -104,6 +120,8 @@ class Robot(Table):
     metadata: dict[str, Plain | list[Plain]] = {}
     openpi: Openpi | None = None
     fastwam: FastWam | None = None
+    minicpm_robot: MiniCpm | None = None
+    qwen_drive: QwenDrive | None = None
 
     @property
     def state_names(self) -> tuple[str, ...]:
@@ -139,7 +157,16 @@ class Robot(Table):
             self._check_openpi(self.openpi)
         if self.fastwam:
             self._check_fastwam(self.fastwam)
+        if self.minicpm_robot:
+            self._check_minicpm(self.minicpm_robot)
         return self
+
+    def _check_minicpm(self, minicpm: MiniCpm) -> None:
+        channels = minicpm.channels
+        if {len(self.state_names), len(self.actions.names), len(set(channels))} != {len(channels)}:
+            raise ValueError("minicpm_robot.channels: expected another for each state value and its action")
+        if not minicpm.introduction.isprintable():
+            raise ValueError("minicpm_robot.introduction: it has an invisible character")
 
     def _check_fastwam(self, fastwam: FastWam) -> None:
         if unknown := [key for key in fastwam.tiles if not self.cameras.get(key)]:

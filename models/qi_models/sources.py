@@ -12,7 +12,7 @@ from qi_models.errors import LoadError
 from qi_models.files import first_line
 
 HUB_NAME = re.compile(r"(?P<repository>\w[\w.-]*/[\w.-]+)(?P<inner>(/\w[\w.-]*)*)(@(?P<revision>[\w./-]+))?")
-HUB_FILES = ("*.json", "*.safetensors", "*.model", "params/*")
+HUB_FILES = ("*.json", "*.jinja", "*.safetensors", "*.model", "params/*")
 TRAINING_FILES = ("train_state/*", "training_state/*", "checkpoints/*", "optimizer*")
 HUB_TIMEOUT = 5
 

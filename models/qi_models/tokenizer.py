@@ -29,6 +29,8 @@ class Tokenizer(NamedTuple):
     size: int
     added: int = 0
     """How many of its tokens, at the end, were added after it was trained."""
+    decode: Callable[[list[int]], str] | None = None
+    """Leaves out special tokens."""
 
 
 def check_size(tokenizer: Tokenizer, vocabulary: int) -> None:
@@ -86,6 +88,7 @@ def read_tokenizer(path: Path, needs_bos: bool = True) -> Tokenizer:
                 NO_TOKEN if (bos := fast.token_to_id("<bos>")) is None else bos,
                 fast.get_vocab_size(),
                 fast.get_vocab_size() - fast.get_vocab_size(with_added_tokens=False),
+                fast.decode,
             )
         else:
             pieces = sentencepiece.SentencePieceProcessor(model_file=str(path))

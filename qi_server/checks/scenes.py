@@ -15,15 +15,16 @@ WIDTH, HEIGHT = 320, 240
 def make_scene(reader: ObservationReader, seed: int, prompt: str | None = None) -> dict[str, Any]:
     random, signature = np.random.default_rng(seed), reader.signature
     scene: dict[str, Any] = {
-        "prompt": prompt or signature.default_prompt or PROMPT,
+        "prompt": prompt or signature.default_prompt or signature.made_up_prompt(PROMPT),
         "noise": random.standard_normal(signature.noise_shape, np.float32),
     }
     low, high = np.array(signature.state_range or ((-1, 1),) * signature.state_dim).T
     state = (low + (high - low) * random.uniform(0.2, 0.8, len(low))).astype(np.float32)
-    for names, size in reader.layout.state.items():
-        scene[names[0]], state = state[:size], state[size:]
+    for names, count in reader.layout.state.items():
+        scene[names[0]], state = state[:count], state[count:]
     for camera in reader.layout.cameras:
         if camera.presence != "unused":
             blocks = PIL.Image.fromarray(random.integers(256, size=(3, 4, 3), dtype=np.uint8))
-            scene[camera.names[0]] = np.asarray(blocks.resize((WIDTH, HEIGHT), PIL.Image.Resampling.NEAREST))
+            size = camera.size[::-1] if camera.keeps_proportions else (WIDTH, HEIGHT)
+            scene[camera.names[0]] = np.asarray(blocks.resize(size, PIL.Image.Resampling.NEAREST))
     return scene

@@ -36,11 +36,15 @@ class Checkpoint:
             yield next(step for step in content["steps"] if step["registry_name"] == name)
 
     @contextmanager
-    def tensors(self, pattern=WEIGHTS):
-        (path,) = self.folder.glob(pattern)
+    def tensors(self, pattern=None):
+        """By default the weights, or the first file of them."""
+        (path,) = self.folder.glob(pattern) if pattern else self._weights()[:1]
         tensors = {name: tensor.clone() for name, tensor in load_file(path).items()}
         yield tensors
         save_file(tensors, path)
+
+    def _weights(self):
+        return [*self.folder.glob(WEIGHTS), *sorted(self.folder.glob(f"*/*{WEIGHTS}"))]
 
 
 @pytest.fixture(scope="session")

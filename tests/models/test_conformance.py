@@ -105,11 +105,12 @@ def test_each_input_moves_the_output_far_more_than_the_tolerance(recording, name
     changes = {key: {key: value} for key, value in other.items() if isinstance(value, np.ndarray)}
     for key in other.get("images", {}).keys() - {"cam_low"}:
         changes[key] = {"images": saved.observation["images"] | {key: other["images"][key]}}
-    changes["prompt"] = {"task" if "task" in other else "prompt": "fold the towel"}
+    prompts = model.processor.signature.prompts or ["fold the towel"]
+    changes["prompt"] = {"task" if "task" in other else "prompt": prompts[-1]}
     changes["noise"] = {"noise": np.ones(policy.metadata["noise_shape"], np.float32)}
     if "state" in other:
         changes["state"] = {"state": other["state"][::-1]}
-    if not model.continues:
+    if not model.draws:
         del changes["noise"]
     assert len(changes) >= 4
 
@@ -157,7 +158,7 @@ def test_every_graph_is_known_before_the_first_request(family):
     engine = policy.engine
     samples = policy.model.comparable.processor.samples(policy.reader.read(policy.sample))
     met = {call.variant for call in learned(policy)}
-    assert len(met) > 1 and met <= {call.variant for call in samples}
+    assert len(met) >= min(2, len(samples)) and met <= {call.variant for call in samples}
     assert np.isfinite(run_calls(engine, samples)).all()
     value = engine.frames
     for stage in engine.network.stages(engine.inputs, samples[-1].variant, brief=True).values():
@@ -238,7 +239,7 @@ def test_a_stream_continues_its_last_chunk_where_the_model_can(family):
 @each_family
 def test_orins_kernels_give_what_the_reference_operations_do(family):
     """Without its mark this also runs in Triton's interpreter, in half a minute for each family."""
-    options, gpu = {"steps": 1} if load(family).model.continues else {}, Gpu("Orin", 87, 16, 163 * 1024)
+    options, gpu = {"steps": 1} if load(family).model.draws else {}, Gpu("Orin", 87, 16, 163 * 1024)
     policy = Policy.load(
         f"random:{family}-tiny", precision="fp32", self_check=False, tuning_seconds=0, **options
     )

@@ -1,14 +1,16 @@
 import numpy as np
+import PIL.Image
 import pytest
 import torch
 import torch.nn.functional as F
-from hypothesis import example, given
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from openpi_client import image_tools
 
-from qi_kernels.frames import FrameWriter, buffer_bytes, resize
+from qi_kernels.frames import Canvas, Frame, FrameWriter, buffer_bytes, resize
 from qi_models.interface import Observation, Options
 from qi_models.registry import open_model
+from qi_models.resize import pillow_bicubic, stretch
 
 BUFFER = np.zeros(buffer_bytes(1), np.uint8)
 WRITER = FrameWriter(BUFFER)
@@ -42,6 +44,19 @@ def test_openpi_pixels_equal_its_clients_exactly(size, dtype, planar):
     image = draw(size, dtype, planar)
     expected = image_tools.resize_with_pad(image_tools.convert_to_uint8(image), 224, 224)
     np.testing.assert_array_equal(seen(OPENPI, image), expected.astype(np.float32) / 255 * 2 - 1)
+
+
+@given(SIZES, st.booleans())
+@example((448, 448), False)
+@example((256, 256), False)
+@example((720, 1280), True)
+@example((256, 4096), False)
+@settings(max_examples=10)
+def test_a_bicubic_stretch_equals_pillows_exactly(size, planar):
+    image, canvas = draw(size, planar=planar), Canvas(448, 14, pad=0.0, quantized=True)
+    WRITER.write([Frame(image, stretch(size, (448, 448), 448, pillow_bicubic))])
+    expected = np.asarray(PIL.Image.fromarray(image).resize((448, 448)), np.float32) / 255 * 2 - 1
+    np.testing.assert_array_equal(resize(torch.from_numpy(BUFFER), 0, canvas).numpy(), expected)
 
 
 @pytest.mark.parametrize("value", [0, 255])

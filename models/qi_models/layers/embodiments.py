@@ -13,7 +13,7 @@ class OneEmbodiment:
     """A checkpoint stacks some projections for all embodiments, transposed. Here each is a plain one."""
 
     def __init__(self, file: TensorFile, index: int) -> None:
-        self._file, self._index, self.files = file, index, file.files
+        self._file, self.index, self.files = file, index, file.files
         self._stacked: dict[str, str] = {}
         self.shapes: Shapes = {}
         for name, shape in file.shapes.items():
@@ -30,4 +30,4 @@ class OneEmbodiment:
     def read(self, name: str, device: torch.device, dtype: torch.dtype, rows: Rows = None) -> Tensor:
         if name not in self._stacked:
             return self._file.read(name, device, dtype, rows)
-        return self._file.read(self._stacked[name], device, dtype, [self._index])[0].t().contiguous()
+        return self._file.read(self._stacked[name], device, dtype, [self.index])[0].t().contiguous()

@@ -199,6 +199,11 @@ class Qwen35:
             stream = ops.add_linear(stream.values, hidden, layer.down, self.scales[2 * index + 2])
         return stream
 
+    def finish(self, stream: Stream) -> Tensor:
+        """The hidden states under the final norm, for what is not a projection of the same stream."""
+        values = stream.values.float()
+        return F.rms_norm(values, values.shape[-1:], self.scales[-1], NORM_EPSILON).to(self.ops.dtype)
+
     def fill_keys(self, embedded: Tensor, run: Pass, depth: int | None = None) -> None:
         """For when only `past.keys` is wanted: it stops at the last keys among the first `depth` layers."""
         last = max(index for index in self.config.attending if depth is None or index < depth)
