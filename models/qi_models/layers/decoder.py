@@ -90,6 +90,11 @@ def rotary_frequencies(dim: int, base: float = ROPE_BASE) -> Tensor:
     return 1 / base ** (torch.arange(0, dim, 2) / dim)
 
 
+def interleaved_axes(pairs: int, sections: Sequence[int]) -> list[int]:
+    """For each pair of channels, whether time, row or column turns it. They take turns while they last."""
+    return [pair % 3 if pair < 3 * sections[pair % 3] else 0 for pair in range(pairs)]
+
+
 def rotary_table(angles: Tensor, device: torch.device) -> Tensor:
     return torch.stack([angles.cos(), angles.sin()]).to(device)
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from qi_kernels.delta import DeltaRule, Memory
 from qi_kernels.ops import NORM_EPSILON, Span, Stream, Weight
 from qi_models.files import Stored
-from qi_models.layers.decoder import rotary_frequencies
+from qi_models.layers.decoder import interleaved_axes, rotary_frequencies
 from qi_models.robot import Count
 from qi_models.weights import Loader, Shapes, is_norm_weight, under
 
@@ -162,11 +162,10 @@ class Qwen35:
         self.scales = [1 + layer.floats(f"{kind}_layernorm.weight") for layer in layers for kind in kinds]
         self.scales.append(1 + load.floats("norm.weight"))
 
-        rope, pairs = config.rope_parameters, range(config.head_dim // 2)
+        rope, pairs = config.rope_parameters, config.head_dim // 2
         frequencies = rotary_frequencies(config.turned, rope.rope_theta)
-        self._frequencies = F.pad(frequencies, (0, len(pairs) - len(frequencies))).to(self.ops.device)
-        axes = [pair % 3 if pair < 3 * rope.mrope_section[pair % 3] else 0 for pair in pairs]
-        self._axes = torch.tensor(axes, device=self.ops.device)
+        self._frequencies = F.pad(frequencies, (0, pairs - len(frequencies))).to(self.ops.device)
+        self._axes = torch.tensor(interleaved_axes(pairs, rope.mrope_section), device=self.ops.device)
 
     def angles(self, positions: Tensor) -> Tensor:
         """RoPE's table, from each token's time, row and column: [..., 3]. They may be a call's data."""
