@@ -16,7 +16,8 @@ Config = Annotated[Path | None, Option(help="A TOML file of settings.")]
 Preset = Annotated[
     str | None,
     Option(
-        help="A robot (libero, droid, aloha, robotwin, unitree_g1, waymo, widescreen, FILE.toml) or an openpi config."
+        help="A robot (libero, droid, aloha, robotwin, unitree_g1, waymo, widescreen, FILE.toml) "
+        "or an openpi config."
     ),
 ]
 Tokenizer = Annotated[
@@ -39,7 +40,10 @@ BaseModel = Annotated[
     str | None,
     Option(help="The base of a PEFT adapter, where it is not at the place that the adapter names."),
 ]
-Embodiment = Annotated[str | None, Option(help="GR00T: the embodiment's tag, if the checkpoint has several.")]
+Embodiment = Annotated[
+    str | None,
+    Option(help="GR00T: the embodiment's tag, if the checkpoint has several. MiniCPM: its number."),
+]
 ActionTokenizer = Annotated[Path | None, Option(help="pi0-FAST: the folder of its FAST tokenizer.")]
 Variant = Annotated[str | None, Option(help="base, joint or idm: which a FastWAM .pt was trained as.")]
 Shift = Annotated[

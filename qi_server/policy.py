@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from concurrent import futures
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
-from functools import partial
+from functools import cached_property, partial
 from os import PathLike
 from time import perf_counter, sleep
 from typing import Any, TypeVar
@@ -32,6 +32,7 @@ from qi_server.observation import ObservationReader
 from qi_server.progress import Report, show_progress
 from qi_server.ranges import StateWatch
 from qi_server.recorder import Recorder
+from qi_server.rollouts import Exploration, Rollouts
 from qi_server.samples import sample_observation
 from qi_server.settings import PolicySettings
 from qi_server.slots import BATCHES, FreeSlots
@@ -102,6 +103,19 @@ class Policy:
             if isinstance(result, Exception):
                 raise result
             return result.reply()
+
+    def infer_batch(
+        self,
+        observations: Mapping[str, Any],
+        exploration: Exploration | None = None,
+        generator: torch.Generator | None = None,
+    ) -> dict[str, Any]:
+        """As `infer`, with a row for each environment in each tensor. The results stay on the device."""
+        return self._rollouts.infer(observations, exploration, generator)
+
+    @cached_property
+    def _rollouts(self) -> Rollouts:
+        return Rollouts(self)
 
     def update_weights(
         self,

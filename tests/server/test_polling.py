@@ -84,8 +84,9 @@ def test_at_real_time_priority_the_loop_naps_and_after_a_while_it_sleeps(monkeyp
 
 
 @pytest.mark.gpu
-def test_clients_that_overlap_on_a_gpu_each_get_their_own_actions(tmp_path):
-    policy = Policy.load("random:pi05-tiny", tuning_seconds=0, cache_dir=tmp_path)
+@pytest.mark.parametrize("max_batch", [1, 4])
+def test_clients_that_overlap_on_a_gpu_each_get_their_own_actions(tmp_path, max_batch):
+    policy = Policy.load("random:pi05-tiny", tuning_seconds=0, cache_dir=tmp_path, max_batch=max_batch)
     frames = [(48, 64), (224, 224), (1080, 1920)] * 10
     observations = [
         sample_observation(policy.metadata["inputs"], seed, frame=frame) | {"seed": seed}
@@ -98,5 +99,8 @@ def test_clients_that_overlap_on_a_gpu_each_get_their_own_actions(tmp_path):
             return client.infer(observation)["actions"]
 
     assert policy.engine.is_polled
-    with serve(policy) as url, ThreadPoolExecutor(4) as robots:
-        np.testing.assert_array_equal(list(robots.map(ask, observations)), expected)
+    with serve(policy) as url, ThreadPoolExecutor(8) as robots:
+        errors = np.abs(np.subtract(list(robots.map(ask, observations)), expected)).mean((1, 2))
+    # A batch may take other kernels, which round otherwise. Another's actions would be far off.
+    apart = np.abs(np.diff(expected, axis=0)).mean()
+    assert errors.max() <= (0.05 * apart if max_batch > 1 else 0)
