@@ -54,6 +54,17 @@ FAMILIES = {
             "qi_models.smolvla",
             {"libero": Shape("libero", 20)},
         ),
+        Family(
+            "minicpm_robot",
+            "MiniCPM-RobotManip: MiniCPM-V 4.6 and a DiT of GR00T's kind; OpenBMB's checkpoints",
+            "qi_models.minicpm_robot",
+            {
+                "frame": Shape("unified_80d", 8),
+                "libero": Shape("libero_pose", 12),
+                "robotwin": Shape("robotwin_pose", 20),
+            },
+            types=("minicpm_vla",),
+        ),
     )
 }
 """The built-in ones."""
