@@ -28,7 +28,7 @@ WARM_UP_PROMPT = "wait"
 TOKEN_STAGE = "token"
 FAMILY_OPTIONS = (
     *("steps", "lerobot_version", "statistics", "embodiment", "action_tokenizer"),
-    *("dit_cache", "variant", "shift", "predict_frames"),
+    *("dit_cache", "variant", "shift", "predict_frames", "planner", "guidance", "prompt_format"),
 )
 
 
@@ -50,6 +50,9 @@ class Options:
     variant: Literal["base", "joint", "idm"] | None = None
     shift: float | None = None
     predict_frames: bool = False
+    planner: Literal["sft", "sft-reasoning", "rl"] | None = None
+    guidance: float | None = None
+    prompt_format: Literal["text", "json"] | None = None
     onnx_providers: Sequence[str] = ()
     cache_dir: Path = field(default_factory=default_cache)
 
@@ -214,6 +217,19 @@ class TokenNetwork(Network, Protocol):
 
     output: Tensor
     finished: Tensor
+
+
+@runtime_checkable
+class PromptNetwork(Network, Protocol):
+    """It keeps what it makes of a prompt on the device, in numbered slots.
+
+    A call's array `prompts` has a row for each of its prompts. The engine has each learnt, unless it is kept,
+    and names their slots in the array `prompt_slots`.
+    """
+
+    prompt_slots: int
+
+    def learn(self, prompt: Tensor, slot: Tensor) -> None: ...
 
 
 class Build(Protocol):
