@@ -65,6 +65,12 @@ FAMILIES = {
             },
             types=("minicpm_vla",),
         ),
+        Family(
+            "qwen_drive",
+            "Qwen-Drive 1.0: Qwen3.5 and a flow-matching planner of a car's trajectory; Qwen's checkpoints",
+            "qi_models.qwen_drive",
+            {"waymo": Shape("waymo", 3420)},
+        ),
     )
 }
 """The built-in ones."""
