@@ -10,11 +10,12 @@ import torch
 from torch import Tensor
 
 from qi_kernels.graphs import capture
-from qi_models.interface import Call, Floats, Network, Stage, TokenNetwork, Variant
+from qi_models.interface import Call, Floats, Network, PromptNetwork, Stage, TokenNetwork, Variant
 from qi_models.outputs import run_stages
 from qi_models.sampler import WARM, Traced
 from qi_server.backend import Backend
 from qi_server.progress import Report
+from qi_server.prompts import PromptSlots
 from qi_server.staging import Block, Slot
 from qi_server.tokens import TokenLoop
 
@@ -55,6 +56,7 @@ class Engine:
         self.slots = [Slot(block, memory, ahead_bytes) for _ in range(slots)]
         self.slots += [Slot(block, memory, 0, is_small=True) for _ in range(slots * (max_batch - 1))]
         self._is_launched = False
+        self.prompts = PromptSlots(network, backend) if isinstance(network, PromptNetwork) else None
         writer = network if isinstance(network, TokenNetwork) else None
         shape = writer.output.shape if writer else network.buffers["noise"][0]
         self._output = torch.empty(max_batch, *shape[1:], pin_memory=bool(backend.gpu))
@@ -79,6 +81,8 @@ class Engine:
     def load(self, *slots: Slot) -> None:
         """As many as one of `batch_sizes`. If there are several, each `fits_lane`."""
         self.batch, self._is_launched = len(slots), False
+        if self.prompts:
+            self.prompts.learn(slots)
         for lane, slot in enumerate(slots):
             slot.upload(lane)
 
@@ -165,6 +169,8 @@ class Engine:
         cache.save()
 
     def capture(self, samples: Sequence[Call], report: Report, warm: bool = False) -> None:
+        if self.prompts:
+            self.prompts.capture()
         # The largest goes first, so that the others fit into its working memory.
         largest_first = sorted(samples, key=lambda call: call.variant, reverse=True)
         graph, cases = None, list(product(self.batch_sizes[::-1], largest_first))

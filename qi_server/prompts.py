@@ -3,21 +3,19 @@
 from collections import OrderedDict
 from collections.abc import Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from numpy.typing import NDArray
 
 from qi_kernels.graphs import capture
+from qi_models.interface import PromptNetwork
 from qi_server.backend import Backend
 from qi_server.staging import Slot
 
-if TYPE_CHECKING:
-    from qi_models.interface import PromptNetwork
-
 
 class PromptSlots:
-    def __init__(self, network: "PromptNetwork", backend: Backend) -> None:
+    def __init__(self, network: PromptNetwork, backend: Backend) -> None:
         (*_, width), dtype = network.buffers["prompts"]
         self._prompt = torch.zeros(width, dtype=dtype, device=backend.ops.device)
         self._place = torch.zeros(1, dtype=torch.int64, device=backend.ops.device)
