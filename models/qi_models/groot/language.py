@@ -12,7 +12,15 @@ from qi_kernels.ops import Span
 from qi_models.groot.processor import Workload
 from qi_models.groot.tensors import EMBEDDING, LANGUAGE, MIXER, Sizes
 from qi_models.layers.blocks import DIFFUSERS, DIFFUSERS_EPSILON, Blocks, Norm, attend_to_all
-from qi_models.layers.decoder import Context, Decoder, origin, plain_norms, rotary_frequencies, rotary_table
+from qi_models.layers.decoder import (
+    Context,
+    Decoder,
+    interleaved_axes,
+    origin,
+    plain_norms,
+    rotary_frequencies,
+    rotary_table,
+)
 from qi_models.layers.dit import HEAD
 from qi_models.layers.qwen_vision import Grid, lay_out_chat
 from qi_models.weights import Loader
@@ -62,6 +70,6 @@ class Language:
         order, positions = lay_out_chat(workload.tokens, dict.fromkeys(workload.openings, grid))
         config = self.sizes.backbone.text_config
         frequencies = rotary_frequencies(self.sizes.language.head_dim, config.rope_theta)
-        axes = [n % 3 if n < 3 * config.mrope_section[n % 3] else 0 for n in range(len(frequencies))]
+        axes = interleaved_axes(len(frequencies), config.mrope_section)
         angles, device = positions[:, axes] * frequencies, self.ops.device
         return Chat(order.to(device), order.argsort().to(device), rotary_table(angles, device).contiguous())
