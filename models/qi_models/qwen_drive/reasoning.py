@@ -87,7 +87,7 @@ class ReasoningNetwork(DriveNetwork):
         def plan(_: Tensor) -> Tensor:
             waypoints = self.planner(past.keys, ends(), inputs["ego"], inputs["noise"], depth)
             progress.output[:, : self.values] = waypoints.flatten(1)
-            return progress.output
+            return waypoints
 
         return {
             "vision": lambda frames: self.see(frames, depth),
