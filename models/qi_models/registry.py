@@ -71,6 +71,13 @@ FAMILIES = {
             "qi_models.qwen_drive",
             {"waymo": Shape("waymo", 3420)},
         ),
+        Family(
+            "cosmos3",
+            "Cosmos3's DROID policy: a world-action model on two Qwen3 towers; NVIDIA's diffusers folders",
+            "qi_models.cosmos3",
+            {"droid": Shape("droid_cosmos3", 112)},
+            types=("cosmos3_omni",),
+        ),
     )
 }
 """The built-in ones."""
