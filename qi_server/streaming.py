@@ -115,7 +115,9 @@ class Stream:
         elif not isinstance(outcome, Dropped):
             seconds = outcome.timing(arrival.received, arrival.decoded)
             timing = {TIMING_NAMES.get(stage, f"{stage}_ms"): 1e3 * took for stage, took in seconds.items()}
-            self._send({"type": "chunk", "id": id, "actions": outcome.actions, "timing": timing})
+            fields = outcome.reply()
+            del fields["policy_timing"]
+            self._send({"type": "chunk", "id": id, "timing": timing, **fields})
             self._service.count(outcome, seconds, arrival.age)
             if arrival.for_frames:
                 self._service.frames.predict(

@@ -116,8 +116,10 @@ class Endpoints:
             outcome = await self._service.answer(session, partial(self._modalities.observation, batch, row))
             if isinstance(outcome, Refusal):
                 return outcome
-            chunks.append(outcome.actions)
-        return self._modalities.reply(batch, np.array(chunks, np.float32))
+            chunks.append(outcome)
+        actions = self._modalities.actions(batch, np.array([chunk.actions for chunk in chunks], np.float32))
+        info = {"weights_version": [chunk.weights_version for chunk in chunks]}
+        return [actions, info] if batch.has_options else actions
 
 
 def read_call(data: bytes | memoryview) -> Call:

@@ -77,8 +77,8 @@ class PolicyService:
         outcome = await self._service.answer_once(lambda: read_fields(parse(proto.Observation, data)))
         if isinstance(outcome, Refusal):
             await abort(context, outcome)
-        timing = outcome.reply()["policy_timing"]
-        return proto.Chunk(actions=_matrix(outcome.actions), timing=timing).SerializeToString()
+        fields = outcome.reply() | {"actions": _matrix(outcome.actions)}
+        return proto.Chunk(timing=fields.pop("policy_timing"), **fields).SerializeToString()
 
     async def stream(self, context: Context) -> None:
         outbox: asyncio.Queue[bytes | None] = asyncio.Queue()

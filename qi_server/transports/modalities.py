@@ -112,13 +112,13 @@ class Modalities:
             raise RequestError("language: several texts came, and they differ")
         return fields | {"prompt": next(iter(prompts), None)}
 
-    def reply(self, batch: Batch, chunks: Floats) -> Any:
+    def actions(self, batch: Batch, chunks: Floats) -> dict[str, Floats]:
         if self._gripper is not None:  # GR00T's LIBERO client itself turns [0, 1] into the robot's sign.
             chunks[..., self._gripper] = (1 - chunks[..., self._gripper]) / 2
         actions, rest = {}, chunks if batch.has_batch_axis else chunks[0]
         for name, size in self._actions.items():
             actions[name if batch.is_nested else f"action.{name}"], rest = rest[..., :size], rest[..., size:]
-        return [actions, {}] if batch.has_options else actions
+        return actions
 
 
 def _require_map(key: str, value: Any) -> dict[str, Any]:

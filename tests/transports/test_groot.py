@@ -37,7 +37,7 @@ def test_an_episode(server, policy, npy):
         assert config["action"]["delta_indices"] == list(range(10))
         actions, info = act(call, observation)
         np.testing.assert_array_equal(actions["action"], expected(policy)[None], strict=True)
-        assert info == {}
+        assert info == {"weights_version": [0]}
         assert not np.array_equal(act(call, observation)[0]["action"], actions["action"])
         assert call("kill")["status"] == "ignored"
         assert call("reset", data={"options": None}) == {}
@@ -91,7 +91,7 @@ def test_earlier_frames_and_liberos_gripper():
     batch = modalities.read({"observation": {"video.top": video, "state.state": np.zeros((1, 1, 1))}})
     fields = modalities.observation(batch, 0)
     assert (fields["video.top_minus15"].max(), fields["video.top"].min()) == (0, 1)
-    assert modalities.reply(batch, np.array([[[-1.0, -1.0]]]))[0]["action.action"].tolist() == [[[-1, 1]]]
+    assert modalities.actions(batch, np.array([[[-1.0, -1.0]]]))["action.action"].tolist() == [[[-1, 1]]]
 
 
 @pytest.mark.parametrize(

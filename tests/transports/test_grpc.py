@@ -8,6 +8,7 @@ from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 from grpc_health.v1.health_pb2_grpc import HealthStub
 from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoReflectionDescriptorDatabase
 
+from qi_server.calls import Chunk
 from qi_server.transports import grpc as transport
 from tests.server.live import STATE, TOP, Gate, observe, scrape, serve_all, stock_client, until
 from tests.server.test_access import make_certificate
@@ -39,6 +40,15 @@ def test_every_field_arrives(stub, policy):
     model = stub.Describe(proto.DescribeRequest())
     assert (model.horizon, model.inputs[STATE].shape, model.random_weights) == (10, [8], True)
     assert json.loads(model.metadata_json)["inputs"] == policy.metadata["inputs"]
+
+
+def test_a_chunk_has_all_that_a_reply_can(stub, policy, monkeypatch):
+    reply = Chunk.reply
+    monkeypatch.setattr(policy, "weights_version", 3)
+    monkeypatch.setattr(Chunk, "reply", lambda chunk: reply(chunk._replace(reasoning="a cup")))
+    (answer,) = stub.Stream(iter([observe_request(0, observe())]))
+    for chunk in (stub.Infer(to_proto(observe())), answer.chunk):
+        assert (chunk.weights_version, chunk.reasoning) == (3, "a cup")
 
 
 def test_a_stream_answers_everything_before_it_ends(stub, policy, monkeypatch):
