@@ -10,6 +10,7 @@ for name in [name for name in os.environ if name.upper().startswith("QI_")]:
     del os.environ[name]
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
+    os.environ["TRITON_DISABLE_LINE_INFO"] = "1"  # It takes a quarter of the time to compile a kernel.
 torch.set_num_threads(1)
 
 settings.register_profile("qi", derandomize=True, deadline=None, database=None, max_examples=100)
