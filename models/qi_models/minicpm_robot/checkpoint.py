@@ -16,7 +16,7 @@ from qi_models.ruler import Ruler
 from qi_models.tokenizer import check_size, locate_tokenizer, read_tokenizer
 from qi_models.weights import WEIGHTS, TensorFile
 
-RELEASED = "openbmb/MiniCPM-RobotManip"
+RELEASED, TOKENIZER = "openbmb/MiniCPM-RobotManip", "tokenizer.json"
 
 
 def read(folder: Path, options: Options) -> tuple[OneEmbodiment, MiniCpmProcessor]:
@@ -31,7 +31,8 @@ def read(folder: Path, options: Options) -> tuple[OneEmbodiment, MiniCpmProcesso
     if images.patch_size != sizes.vision.patch:
         raise LoadError(f"{folder}: patch_size is {images.patch_size}, and the tensors' {sizes.vision.patch}")
 
-    path = locate_tokenizer(options.tokenizer, folder, RELEASED, ("tokenizer.json",), part=".")
+    given = options.tokenizer or next(folder.glob(TOKENIZER), None)
+    path = locate_tokenizer(given, folder, RELEASED, (TOKENIZER,))
     tokenizer, backbone = read_tokenizer(path, needs_bos=False), config.vlm_config
     check_size(tokenizer, backbone.text_config.vocab_size)
     check_marks(tokenizer, backbone.image_token_id, path)

@@ -81,9 +81,8 @@ def _split_windows(qkv: Tensor, heads: int) -> tuple[Tensor, ...]:
 
 
 def _learned_positions(across: int, learned: int) -> Tensor:
-    """Each patch's row of the table. A patch on a border falls as transformers' fp32 has it."""
-    borders = torch.arange(1 / learned, 1, 1 / learned)
-    line = torch.bucketize(torch.arange(0, 1 - 1e-6, 1 / across), borders, right=True)
+    """Each patch's row of a table that was learned for another number across."""
+    line = torch.arange(across) * learned // across
     return (line[:, None] * learned + line).flatten()
 
 
