@@ -23,6 +23,7 @@ from qi_server.options import (
     DitCache,
     Embodiment,
     Guidance,
+    GuidanceParallel,
     Kernels,
     LeRobotVersion,
     Model,
@@ -33,6 +34,7 @@ from qi_server.options import (
     Shift,
     Statistics,
     Steps,
+    TensorParallel,
     Tokenizer,
     Variant,
     WarmStart,
@@ -57,6 +59,10 @@ def serve(
     grpc_port: Annotated[int | None, Option(help="Also serve gRPC.")] = None,
     lerobot_port: Annotated[int | None, Option(help="Also serve LeRobot's async client.")] = None,
     groot_port: Annotated[int | None, Option(help="Also serve GR00T's ZeroMQ client.")] = None,
+    replicas: Annotated[int | None, Option(help="Serve on so many GPUs, through Ray Serve.")] = None,
+    ray_address: Annotated[
+        str | None, Option(help="HOST:PORT of the Ray cluster for them. Without it, this machine is used.")
+    ] = None,
     seed: Annotated[int | None, Option(help="Start each connection's noise from this seed.")] = None,
     allow_unauthenticated: Annotated[
         bool | None, Option("--allow-unauthenticated", help="Serve beyond loopback without QI_API_KEY.")
@@ -83,6 +89,8 @@ def serve(
     planner: Planner = None,
     guidance: Guidance = None,
     prompt_format: PromptFormat = None,
+    guidance_parallel: GuidanceParallel = None,
+    tensor_parallel: TensorParallel = None,
     dit_cache: DitCache = None,
     warm_start: WarmStart = None,
     predict_frames: Annotated[

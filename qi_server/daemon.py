@@ -5,13 +5,20 @@ import os
 import signal
 import sys
 import threading
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from time import sleep
+from typing import TYPE_CHECKING
 
 from qi_models.errors import LoadError
 from qi_server import realtime, systemd
 from qi_server.access import bind
+from qi_server.fleet.cluster import ray_cluster
+from qi_server.fleet.deploying import Fleet, claim_port, serving_fleet
 from qi_server.settings import Settings
+
+if TYPE_CHECKING:
+    from qi_server.policy import Policy
 
 log = logging.getLogger(__name__)
 
@@ -25,6 +32,22 @@ def run_daemon(model: str, settings: Settings) -> None:
     hangup = threading.Event()
     if settings.weight_updates:
         signal.signal(signal.SIGHUP, lambda *_: hangup.set())
+    start = _replicas if settings.replicas or settings.ray_address else _one_server
+    with start(model, settings) as (status, served):
+        log.info("%s", status)
+        systemd.ready(status)
+        while True:
+            sleep(0.2)  # A signal that another thread takes is only handled once this one wakes.
+            if served.lost:
+                raise LoadError(served.lost)
+            if hangup.is_set():
+                hangup.clear()
+                with suppress(LoadError):  # The updater has logged and counted it.
+                    served.update_weights()
+
+
+@contextmanager
+def _one_server(model: str, settings: Settings) -> Iterator[tuple[str, "Policy"]]:
     ports = bind(settings)
     others = "".join(f", {name} at {ports[name].address}" for name in settings.other_ports)
     # Only now, because torch takes seconds to import, and its threads must inherit the CPUs.
@@ -36,15 +59,16 @@ def run_daemon(model: str, settings: Settings) -> None:
     policy = Policy(model, settings, systemd.loading)
     with serving(policy, settings, ports) as url:
         status = "Ready at {url}: {family} in {precision} on {device}".format(url=url, **policy.metadata)
-        status += others
-        log.info("%s", status)
-        systemd.ready(status)
-        while True:
-            sleep(0.2)  # A signal that another thread takes is only handled once this one wakes.
-            if hangup.is_set():
-                hangup.clear()
-                with suppress(LoadError):  # The updater has logged and counted it.
-                    policy.update_weights()
+        yield status + others, policy
+
+
+@contextmanager
+def _replicas(model: str, settings: Settings) -> Iterator[tuple[str, Fleet]]:
+    port, stop = claim_port(settings), signal.getsignal(signal.SIGTERM)
+    with ray_cluster(settings.ray_address):
+        signal.signal(signal.SIGTERM, stop)  # Ray has put its own in its place.
+        with serving_fleet(model, settings, port) as fleet:
+            yield f"Ready at {fleet.url}: {settings.replicas} replicas", fleet
 
 
 def _exit_on_signals() -> None:

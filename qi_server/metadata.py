@@ -29,6 +29,8 @@ def describe_policy(policy: "Policy", settings: PolicySettings) -> dict[str, Any
             "warm_start": settings.warm_start,
             "predicts_frames": settings.predict_frames,
             "weight_updates": settings.weight_updates,
+            "guidance_parallel": settings.guidance_parallel,
+            "tensor_parallel": settings.tensor_parallel,
             "max_batch": settings.max_batch,
             "device": backend.gpu.name if backend.gpu else "cpu",
             "random_weights": model.random,

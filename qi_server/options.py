@@ -56,6 +56,11 @@ Guidance = Annotated[
     float | None, Option(help="Cosmos3: the scale of its text guidance. Any but 3 changes the actions.")
 ]
 PromptFormat = Annotated[str | None, Option(help="Cosmos3: text or json, as the checkpoint was trained.")]
+GuidanceParallel = Annotated[
+    bool | None,
+    Option("--guidance-parallel", help="Cosmos3: run each branch of guidance on GPUs of its own."),
+]
+TensorParallel = Annotated[int | None, Option(help="Cosmos3: split each layer over so many GPUs.")]
 DitCache = Annotated[
     bool | None, Option("--dit-cache", help="Reuse 4 of 10 denoising steps. It changes the actions.")
 ]

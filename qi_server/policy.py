@@ -3,9 +3,7 @@
 import logging
 import threading
 from collections.abc import Callable, Mapping, Sequence
-from concurrent import futures
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
 from functools import cached_property, partial
 from os import PathLike
 from time import perf_counter, sleep
@@ -15,9 +13,9 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from qi_models.errors import LoadError, RequestError, Undecodable
+from qi_models.errors import LoadError, RequestError
 from qi_models.files import first_line, validate
-from qi_models.interface import WARM_UP_PROMPT, Call, Floats, Model, Options
+from qi_models.interface import WARM_UP_PROMPT, Floats, Model, Options
 from qi_models.registry import open_model
 from qi_server.backend import Backend
 from qi_server.calls import Chunk, Flight, Learning, Request
@@ -31,6 +29,7 @@ from qi_server.noise import Noise
 from qi_server.observation import ObservationReader
 from qi_server.progress import Report, show_progress
 from qi_server.ranges import StateWatch
+from qi_server.ranks.leader import Leader, find_share
 from qi_server.recorder import Recorder
 from qi_server.rollouts import Exploration, Rollouts
 from qi_server.samples import sample_observation
@@ -38,6 +37,7 @@ from qi_server.settings import PolicySettings
 from qi_server.slots import BATCHES, FreeSlots
 from qi_server.updates import NO_UPDATES, Updater
 from qi_server.verify import is_plain
+from qi_server.warm_up import learn_prompts, require_warm_start, time_batches
 
 log = logging.getLogger(__name__)
 
@@ -69,7 +69,10 @@ class Policy:
         self._watch: StateWatch | None = None
         self.engine_lock = threading.Lock()
         self._thread = None if self.backend.gpu else ThreadPoolExecutor(1, "qi-cpu")
-        self.backend.require_room(self.model.parameters * (1 + settings.weight_updates))
+        self._name = model if isinstance(model, str) else None
+        self._share = find_share(self._name, self.model, settings, self.backend)
+        parameters = self._share.parameters(self.model) if self._share else self.model.parameters
+        self.backend.require_room(parameters * (1 + settings.weight_updates))
         if self.model.random:
             log.warning("The model has random weights: its actions mean nothing, and must not move a robot")
         try:
@@ -77,7 +80,7 @@ class Policy:
                 self._start(settings, report)
                 if settings.weight_updates:
                     report("Reserving memory for updates", 0, 1)
-                    self.updater = Updater(self, model if isinstance(model, str) else None, settings)
+                    self.updater = Updater(self, self._name, settings)
         except torch.OutOfMemoryError as error:
             raise LoadError(f"too little memory: {first_line(error)}") from error
         except RequestError as error:
@@ -150,6 +153,11 @@ class Policy:
                         return None  # Its slices so far were the old weights'.
                     self.compute(work)
             return self.frames.result()
+
+    @property
+    def lost(self) -> str | None:
+        """Why no call can succeed again, if one of several GPUs' processes has been lost."""
+        return self.engine.team.lost if isinstance(self.engine, Leader) else None
 
     def is_idle(self) -> bool:
         return self._slots.are_all()
@@ -252,15 +260,12 @@ class Policy:
 
     def _start(self, settings: PolicySettings, report: Report) -> None:
         prompt = self.reader.signature.made_up_prompt(WARM_UP_PROMPT)
-        self._learn([*settings.tasks, prompt], report)
+        learn_prompts(self.model, [*settings.tasks, prompt], report)
         check = None
         if settings.self_check and not is_plain(self.backend):
             report("Preparing the self-check", 0, 1)
             check = self.compute(StartupCheck, self.model, self.backend, self.reader, settings.cache_dir)
-        on_read = partial(report, "Loading weights")
-        build = partial(self.model.build, self.backend.ops, on_read=on_read, batch=settings.max_batch)
-        network, cameras = self.compute(build), len(self.model.processor.signature.cameras)
-        self.engine = Engine(network, self.backend, cameras, BATCHES, settings.max_batch)
+        self.engine = self.compute(self._build, settings, partial(report, "Loading weights"))
         self._slots = FreeSlots(self.engine.slots)
         sample = sample_observation(self.metadata["inputs"], seed=0, prompt=prompt)
         self.sample = sample | {"last_action": self.limits.allowed_action}
@@ -271,49 +276,22 @@ class Policy:
         if settings.predict_frames:
             report("Preparing to predict frames", 0, 1)
             call = self.model.processor.encode(self.reader.read(sample))
-            self.frames = self.compute(FramePredictor, network, self.backend, call)
+            self.frames = self.compute(FramePredictor, self.engine.network, self.backend, call)
         report("Warming up", 0, 1)
         if check:
             self.compute(check.run, self.engine)
         if settings.warm_start and not self.motions.clamps:
-            self.compute(self._require_warm_start, self.model.processor.encode(self.reader.read(sample)))
-        times = {size: self._time_warm_ups(size) for size in self.engine.batch_sizes}
+            self.compute(require_warm_start, self)
+        times = {size: time_batches(self, size) for size in self.engine.batch_sizes}
         self.batch_seconds = {size: min(seconds) for size, seconds in times.items()}
         self.warm_up_seconds = max(map(max, times.values()))
 
-    def _time_warm_ups(self, size: int) -> list[float]:
-        seconds = []
-        with ExitStack() as held:
-            for turn in range(BATCHES):
-                requests = [held.enter_context(self.prepare(self.sample)) for _ in range(size)]
-                for request in requests:
-                    self.steer(request)
-                    if turn:
-                        request.slot.send_ahead()
-                started = perf_counter()
-                for result in self.run(requests):
-                    # A trained model may make nothing of made-up frames.
-                    if isinstance(result, Exception) and not isinstance(result, Undecodable):
-                        raise result
-                seconds.append(perf_counter() - started)
-        return seconds
-
-    def _require_warm_start(self, call: Call) -> None:
-        """A network with its own schedule built in would take the guess for pure noise."""
-        with self.backend.active():
-            self.engine.upload(call)
-            cold, warm = self.engine.run(call.variant), self.engine.run(Warm(call.variant))
-        if np.array_equal(cold, warm):
-            raise LoadError(f"warm_start: this {self.model.family} model has no such steps")
-
-    def _learn(self, prompts: list[str], report: Report) -> None:
-        try:
-            while self.model.learn_prompts and (future := self.model.learn_prompts(prompts)):
-                while not futures.wait([future], timeout=1).done:
-                    report("Encoding prompts", 0, 1)
-                future.result()
-        except RequestError as error:
-            raise LoadError(f"the tasks cannot be encoded: {error}") from error
+    def _build(self, settings: PolicySettings, on_read: Callable[[int, int], None]) -> Engine:
+        if self._name and self._share:
+            return Leader(self._name, self.model, settings, self.backend, self._share, on_read)
+        network = self.model.build(self.backend.ops, on_read=on_read, batch=settings.max_batch)
+        cameras = len(self.model.processor.signature.cameras)
+        return Engine(network, self.backend, cameras, BATCHES, settings.max_batch)
 
 
 def _is_finite(values: Floats) -> bool:

@@ -62,6 +62,9 @@ class PolicySettings(BaseModel):
     planner: Literal["sft", "sft-reasoning", "rl"] | None = None
     guidance: Annotated[float, Field(ge=1, le=100)] | None = None
     prompt_format: Literal["text", "json"] | None = None
+    guidance_parallel: bool = False
+    tensor_parallel: Annotated[int, Field(ge=1, le=64)] = 1
+    rank_timeout: Positive = 60
     weight_updates: bool = False
     onnx_providers: list[str] = []
     self_check: bool = True
@@ -87,6 +90,8 @@ class ServerSettings(BaseModel):
     grpc_port: PortNumber | None = None
     lerobot_port: PortNumber | None = None
     groot_port: PortNumber | None = None
+    replicas: Annotated[int, Field(ge=1, le=1024)] | None = None
+    ray_address: str | None = None
     state_groups: dict[str, PositiveInt] = {}
     action_groups: dict[str, PositiveInt] = {}
     seed: NonNegativeInt | None = None
