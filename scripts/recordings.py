@@ -117,11 +117,12 @@ def draw_weight(name: str, shape: Sequence[int]) -> NDArray[np.float32]:
     if ".buffer_" in name:  # LeRobot 0.3's statistics.
         feature, _, statistic = name.partition(".buffer_")[2].partition(".")
         return draw_statistics(feature.replace("_", "."), shape[0])[statistic].astype(np.float32)
-    around_one = bool(SCALES.search(name))
+    # Cosmos3's state is one token among hundreds, so it shows only where attention is sharp.
+    mean = 2.5 if "norm_added_q" in name else float(bool(SCALES.search(name)))
     spread = math.prod(shape[1:]) ** -0.5 if len(shape) > 1 else 0.2
     if name.endswith((".W", ".b")):  # GR00T's, for each embodiment.
         spread = shape[1] ** -0.5
-    return seeded(name).normal(around_one, spread, shape).astype(np.float32)
+    return seeded(name).normal(mean, spread, shape).astype(np.float32)
 
 
 def redraw(model: torch.nn.Module) -> None:
