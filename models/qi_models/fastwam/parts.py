@@ -5,16 +5,14 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-import tokenizers
-
 from qi_models.errors import LoadError
 from qi_models.fastwam.prompts import DiskCache, Encoder, encode_apart
-from qi_models.files import first_line, stamp
+from qi_models.files import stamp
 from qi_models.interface import Options
 from qi_models.layers.umt5 import Umt5
 from qi_models.layers.wan_files import Vae, read_vae
 from qi_models.sources import fetch_checkpoint
-from qi_models.tokenizer import locate_tokenizer
+from qi_models.tokenizer import locate_tokenizer, read_tokenizer
 
 WAN, UMT5 = "Wan-AI/Wan2.2-TI2V-5B-Diffusers", "google/umt5-xxl"
 END = "</s>"
@@ -57,15 +55,7 @@ def _find(folder: Path, part: str, repository: str, options: Options) -> Path:
 
 
 def _read_tokenizer(path: Path) -> tuple[Callable[[str], list[int]], int]:
-    try:
-        tokenizer = tokenizers.Tokenizer.from_str(path.read_text("utf-8-sig"))
-    except Exception as error:  # `tokenizers` raises nothing narrower.
-        raise LoadError(f"{path} is not a tokenizer.json: {first_line(error)}") from error
-    tokenizer.no_padding()
-    tokenizer.no_truncation()
-    if (end := tokenizer.token_to_id(END)) is None:
+    tokenizer = read_tokenizer(path, needs_bos=False)
+    if len(end := tokenizer.encode(END)) != 1:
         raise LoadError(f"the tokenizer {path} has no {END} token, so it is not UMT5's")
-    return lambda text: [
-        *tokenizer.encode(text, add_special_tokens=False).ids,
-        end,
-    ], tokenizer.get_vocab_size()
+    return lambda text: [*tokenizer.encode(text), *end], tokenizer.size
