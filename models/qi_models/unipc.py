@@ -52,7 +52,8 @@ class UniPC:
             if step:
                 back = (log_ratios[step - 1] - log_ratios[step]) / length
                 slope, phi = (estimates[step - 1] - estimates[step]) / back, -growth / length - 1
-                weights = np.linalg.solve([[1, 1], [back, 1]], [phi, -2 * phi / length - 1]) / growth
+                moments = np.array([phi, -2 * phi / length - 1]) / growth
+                weights = np.linalg.solve(np.array([[1, 1], [back, 1]]), moments)
             mixes.append(first_order - alpha * growth * slope / 2)
             corrected = first_order - alpha * growth * (
                 weights @ [slope, estimates[step + 1] - estimates[step]]

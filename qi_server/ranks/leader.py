@@ -48,7 +48,7 @@ class Leader(Engine):
     ) -> None:  # fmt: skip
         team = self.team = Team(share.ranks)
         weakref.finalize(self, team.close)
-        self._seconds, self._is_told = settings.rank_timeout, False
+        self.seconds, self._is_told = settings.rank_timeout, False
         own = {field: getattr(settings, field) for field in PolicySettings.model_fields}
         theirs = PolicySettings(**own | {"device": backend.ops.device.type})
         threads = max(1, torch.get_num_threads() // share.ranks)
@@ -58,7 +58,7 @@ class Leader(Engine):
                 team.tell(lambda rank: Brief(name, theirs, share._replace(rank=rank), store, threads))
                 team.await_answers()
                 team.tell(lambda _: "connect")
-                sums = self._sums = Sums(share, store, backend.ops.device, self._seconds)
+                sums = self._sums = Sums(share, store, backend.ops.device, self.seconds)
                 team.on_loss = sums.abort
                 options = {"on_read": on_read, "batch": settings.max_batch}
                 network = share.build(model, backend.ops, sums.over_parts, sums.over_branches, **options)
@@ -117,7 +117,7 @@ class Leader(Engine):
             yield
             return
         with (
-            self.team.working(seconds or self._seconds, goes_on),
+            self.team.working(seconds or self.seconds, goes_on),
             self._telling_no_more(),
             self._sums.being("made"),
         ):

@@ -37,7 +37,8 @@ class Team:
                     subprocess.Popen(command, stdin=subprocess.DEVNULL, pass_fds=[theirs.fileno()])
                 )
             self._pipes.append(ours)
-        threading.Thread(target=self._watch, name="qi-ranks", daemon=True).start()
+        self.watcher = threading.Thread(target=self._watch, name="qi-ranks", daemon=True)
+        self.watcher.start()
 
     @contextmanager
     def working(self, seconds: float, goes_on: bool = False) -> Iterator[None]:
