@@ -58,7 +58,7 @@ Guidance = Annotated[
 PromptFormat = Annotated[str | None, Option(help="Cosmos3: text or json, as the checkpoint was trained.")]
 GuidanceParallel = Annotated[
     bool | None,
-    Option("--guidance-parallel", help="Cosmos3: run each branch of guidance on GPUs of its own."),
+    Option("--guidance-parallel", help="Cosmos3: give each branch of guidance its own GPUs."),
 ]
 TensorParallel = Annotated[int | None, Option(help="Cosmos3: split each layer over so many GPUs.")]
 DitCache = Annotated[
