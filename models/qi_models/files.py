@@ -5,15 +5,19 @@ import json
 import os
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Annotated, Any, TypeVar
 
 import tomlkit
-from pydantic import BaseModel, TypeAdapter, ValidationError, model_validator
+from pydantic import BaseModel, Field, TypeAdapter, ValidationError, model_validator
 from tomlkit.exceptions import TOMLKitError
 
 from qi_models.errors import LoadError
 
 T = TypeVar("T")
+UsualEpsilon = Annotated[float, Field(ge=1e-6, le=1e-6)]
+"""Of a norm whose kernel takes no other."""
+Halves = list[Annotated[float, Field(ge=0.5, le=0.5)]]
+"""The means and deviations that map pixels to [-1, 1]."""
 
 
 class Stored(BaseModel):

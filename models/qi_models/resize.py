@@ -7,12 +7,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from qi_kernels.frames import PRECISION_BITS
-from qi_models.interface import Floats
+from qi_models.interface import Floats, Image
 
 Size = tuple[int, int]
 Taps = tuple[NDArray[np.int64], Floats]
 Filter = Callable[[int, int], Taps]
 """From a source and a target length to each target pixel's first source pixel, and its weights from there."""
+
+
+def as_bytes(image: Image) -> NDArray[np.uint8]:
+    """Floats are cut, not rounded, as in the training stacks."""
+    return (255 * image).astype(np.uint8) if image.dtype.kind == "f" else image
 
 
 def pillow_bilinear(source: int, target: int) -> Taps:

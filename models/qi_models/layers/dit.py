@@ -1,6 +1,5 @@
 """GR00T's action network. Even blocks read the backbone's tokens; odd ones, the actions and their lead."""
 
-import math
 from collections.abc import Callable, Sequence
 from functools import partial
 
@@ -19,7 +18,7 @@ from qi_models.layers.blocks import (
     center,
     joined,
 )
-from qi_models.layers.time import Affine, mix_in_times
+from qi_models.layers.time import Affine, mix_in_times, waves
 from qi_models.weights import Loader, Shapes, under, with_biases
 
 HEAD = "action_head"
@@ -112,7 +111,7 @@ def first_projection(load: Loader, times: Tensor) -> Affine:
     """The action encoder up to its SiLU, with a bias for each time."""
     project, mix = (load.affine(f"{HEAD}.action_encoder.{name}") for name in ("W1", "W2"))
     half = len(project[0]) // 2
-    return mix_in_times(project, mix, torch.cat(_waves(times, half, half), 1).to(load.ops.device))
+    return mix_in_times(project, mix, torch.cat(waves(times, half, half), 1).to(load.ops.device))
 
 
 def pad_depth(values: Tensor) -> Tensor:
@@ -122,7 +121,7 @@ def pad_depth(values: Tensor) -> Tensor:
 def _load_norms(load: Loader, depth: int, times: Tensor) -> list[Norm]:
     """Time modulates each block's first norm, and the last. The weights that do so are not kept."""
     half, embedder = TIME_WIDTH // 2, load / "timestep_encoder.timestep_embedder"
-    hidden = torch.cat(_waves(times, half, half - 1)[::-1], 1).to(load.ops.device)
+    hidden = torch.cat(waves(times, half, half - 1)[::-1], 1).to(load.ops.device)
     for name in ("linear_1", "linear_2"):
         hidden = F.silu(F.linear(hidden, *embedder.affine(name)))
     norms, plain = [], Norm(torch.ones_like(hidden), torch.zeros_like(hidden), DIFFUSERS_EPSILON)
@@ -137,8 +136,3 @@ def _load_keys(load: Loader, readers: Sequence[int]) -> Weight | None:
     """The keys and values of all these blocks, as one projection."""
     names = [f"{DIT}.{DIFFUSERS.blocks}.{index}.{name}" for index in readers for name in DIFFUSERS.qkv[1:]]
     return load.pack(*joined(load, names)) if names else None
-
-
-def _waves(times: Tensor, count: int, span: int) -> tuple[Tensor, Tensor]:
-    angles = times[:, None] * torch.exp(-math.log(10_000) * torch.arange(count) / span)
-    return angles.sin(), angles.cos()

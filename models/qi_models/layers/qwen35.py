@@ -9,7 +9,7 @@ from torch import Tensor
 
 from qi_kernels.delta import DeltaRule, Memory
 from qi_kernels.ops import NORM_EPSILON, Span, Stream, Weight
-from qi_models.files import Stored
+from qi_models.files import Stored, UsualEpsilon
 from qi_models.layers.decoder import interleaved_axes, rotary_frequencies
 from qi_models.robot import Count
 from qi_models.weights import Loader, Shapes, is_norm_weight, under
@@ -42,7 +42,7 @@ class Qwen35Config(Stored):
     linear_conv_kernel_dim: Count = 4
     rope_parameters: Rope
     hidden_act: Literal["silu"] = "silu"
-    rms_norm_eps: Annotated[float, Field(ge=NORM_EPSILON, le=NORM_EPSILON)] = NORM_EPSILON
+    rms_norm_eps: UsualEpsilon = NORM_EPSILON
 
     @model_validator(mode="after")
     def _check_heads(self) -> "Qwen35Config":

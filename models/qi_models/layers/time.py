@@ -15,6 +15,12 @@ def embed_times(times: list[float], width: int, shortest: float, longest: float)
     return torch.cat([angles.sin(), angles.cos()], 1).float()
 
 
+def waves(times: Tensor, count: int, span: int) -> tuple[Tensor, Tensor]:
+    """Sines and cosines at `count` frequencies, which fall by a factor of 10,000 over `span` of them."""
+    angles = times[:, None] * torch.exp(-math.log(10_000) * torch.arange(count) / span)
+    return angles.sin(), angles.cos()
+
+
 def mix_in_times(project: Affine, mix: Affine, times: Tensor) -> Affine:
     """mix([project(actions), time]) as one projection of the actions, with a bias for each time."""
     (matrix, bias), (for_actions, for_time) = project, mix[0].chunk(2, 1)

@@ -4,21 +4,19 @@ from typing import Annotated, Literal
 
 from pydantic import Field, NonNegativeInt, PositiveInt
 
-from qi_kernels.ops import NORM_EPSILON
-from qi_models.files import Stored
+from qi_models.files import Halves, Stored, UsualEpsilon
 from qi_models.layers.qwen35 import Qwen35Config
 from qi_models.robot import Count
 
 SIDE = 448
 """The makers stretch every frame to this square before their processor sees it."""
 Square = tuple[Literal[2], Literal[2]]
-Halves = list[Annotated[float, Field(ge=0.5, le=0.5)]]
 
 
 class Vision(Stored):
     num_attention_heads: Count
     hidden_act: Literal["gelu_pytorch_tanh"] = "gelu_pytorch_tanh"
-    layer_norm_eps: Annotated[float, Field(ge=NORM_EPSILON, le=NORM_EPSILON)] = NORM_EPSILON
+    layer_norm_eps: UsualEpsilon = 1e-6
     window_kernel_size: Square = (2, 2)
 
 

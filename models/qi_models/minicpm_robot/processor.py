@@ -9,7 +9,7 @@ from qi_models.interface import Call, Floats, Image, Observation, Signature
 from qi_models.minicpm_robot.chat import Chat
 from qi_models.minicpm_robot.tensors import Sizes
 from qi_models.processor import Variant
-from qi_models.resize import pillow_bicubic, stretch
+from qi_models.resize import as_bytes, pillow_bicubic, stretch
 from qi_models.sampler import Arrays, Euler, Prefix
 
 
@@ -63,6 +63,5 @@ class MiniCpmProcessor:
         return spread
 
     def _frame(self, image: Image) -> Frame:
-        pixels = (255 * image).astype(np.uint8) if image.dtype.kind == "f" else image
-        side = self.sizes.side
-        return Frame(pixels, stretch((image.shape[0], image.shape[1]), (side, side), side, pillow_bicubic))
+        size, side = (image.shape[0], image.shape[1]), self.sizes.side
+        return Frame(as_bytes(image), stretch(size, (side, side), side, pillow_bicubic))

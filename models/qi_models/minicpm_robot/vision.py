@@ -65,7 +65,8 @@ class Vision:
     def _merge_windows(self, stream: Stream) -> Stream:
         """A window's tokens attend to one another, and then become one: their mean, and what an MLP adds."""
         ops, windows, scale = self.ops, self.windows(), self.late.norms[0].scale[0]
-        q, k, v = _split_windows(ops.linear(stream, windows.qkv.at(0)), self.sizes.vision.heads)
+        qkv = ops.linear(stream, windows.qkv.at(0)).unflatten(2, (3, self.sizes.vision.heads, -1))
+        q, k, v = qkv.view(-1, WINDOW, *qkv.shape[2:]).unbind(2)
         mixed = ops.attend(q, k, v).reshape(stream.values.shape)
         values = ops.add_linear(stream.values, mixed, windows.out, scale).values
         means = values.float().unflatten(1, (-1, WINDOW)).mean(2)
@@ -74,10 +75,6 @@ class Vision:
 
     def _merge(self, merger: Merger, tokens: Tensor) -> Tensor:
         return merger.norm.apply(tokens.reshape(len(tokens), -1, WINDOW * tokens.shape[2])).to(self.ops.dtype)
-
-
-def _split_windows(qkv: Tensor, heads: int) -> tuple[Tensor, ...]:
-    return qkv.view(-1, WINDOW, 3, heads, qkv.shape[2] // (3 * heads)).unbind(2)
 
 
 def _learned_positions(across: int, learned: int) -> Tensor:
