@@ -1,9 +1,11 @@
 """Text to token ids, from a SentencePiece model or a `tokenizer.json`."""
 
+import hashlib
 import logging
 import re
 import zlib
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
@@ -79,25 +81,37 @@ def locate_tokenizer(
 
 def read_tokenizer(path: Path, needs_bos: bool = True) -> Tokenizer:
     try:
-        if path.suffix.lower() == ".json":
-            fast = tokenizers.Tokenizer.from_str(path.read_text("utf-8-sig"))
-            fast.no_padding()
-            fast.no_truncation()
-            tokenizer = Tokenizer(
-                lambda text: fast.encode(text, add_special_tokens=False).ids,
-                NO_TOKEN if (bos := fast.token_to_id("<bos>")) is None else bos,
-                fast.get_vocab_size(),
-                fast.get_vocab_size() - fast.get_vocab_size(with_added_tokens=False),
-                fast.decode,
-            )
-        else:
-            pieces = sentencepiece.SentencePieceProcessor(model_file=str(path))
-            tokenizer = Tokenizer(pieces.encode, pieces.bos_id(), pieces.vocab_size())
+        tokenizer = _parse(_File(hashlib.sha256(path.read_bytes()).digest(), path.suffix.lower(), path))
     except Exception as error:  # `tokenizers` raises nothing narrower.
         raise LoadError(f"{path} is not a tokenizer: {first_line(error)}") from error
     if needs_bos and tokenizer.bos == NO_TOKEN:
         raise LoadError(f"the tokenizer {path} has no <bos> token")
     return tokenizer
+
+
+@dataclass(frozen=True)
+class _File:
+    digest: bytes
+    suffix: str
+    path: Path = field(compare=False)
+
+
+@lru_cache(maxsize=2)
+def _parse(file: _File) -> Tokenizer:
+    """Once for equal content: it can hold the GIL for half a second, and a weight update asks again."""
+    if file.suffix == ".json":
+        fast = tokenizers.Tokenizer.from_str(file.path.read_text("utf-8-sig"))
+        fast.no_padding()
+        fast.no_truncation()
+        return Tokenizer(
+            lambda text: fast.encode(text, add_special_tokens=False).ids,
+            NO_TOKEN if (bos := fast.token_to_id("<bos>")) is None else bos,
+            fast.get_vocab_size(),
+            fast.get_vocab_size() - fast.get_vocab_size(with_added_tokens=False),
+            fast.decode,
+        )
+    pieces = sentencepiece.SentencePieceProcessor(model_file=str(file.path))
+    return Tokenizer(pieces.encode, pieces.bos_id(), pieces.vocab_size())
 
 
 def hashing_tokenizer(vocabulary: int) -> Tokenizer:

@@ -49,7 +49,8 @@ class Rollouts:
                 future.result()
         drawn = exploration and draw(exploration, policy.engine.network, batch.noise, generator)
         with np.errstate(all="ignore"):
-            route = self._route(batch)
+            # Only the engine's `load` learns prompts.
+            route = None if policy.engine.prompts else self._route(batch)
             observations, calls = self._encode(batch, route)
         tensors = {"noise": batch.noise} if route else {}
         if route and units:

@@ -40,7 +40,7 @@ def pair_tensors(old: object, new: object, place: str) -> list[Pair]:
         if type(old) is not type(new) or not _look_alike(old, new):
             raise Differs(place)
         if isinstance(old, Tensor) and isinstance(new, Tensor):
-            pairs.append(Pair(place, old, new))
+            pairs.append(Pair(place, _unexpanded(old), _unexpanded(new)))
         elif not isinstance(old, (*PLAIN, np.ndarray)):
             before, after = dict(_parts(old)), dict(_parts(new))
             if list(before) != list(after):
@@ -56,9 +56,9 @@ def require_equal(old: object, new: object, place: str) -> None:
 
 
 def overwrite(pairs: list[Pair]) -> None:
+    """In one call: after each, a busy thread could keep the GIL for milliseconds."""
     with torch.inference_mode():  # The network may have been loaded in it.
-        for _, old, new in pairs:
-            _unexpanded(old).copy_(_unexpanded(new))
+        torch._foreach_copy_([pair.old for pair in pairs], [pair.new for pair in pairs])
 
 
 def _look_alike(old: Any, new: Any) -> bool:

@@ -134,6 +134,8 @@ class Updater:
         with policy.engine_lock, backend.active():
             started = perf_counter()
             overwrite(pairs)
+            if policy.engine.prompts:
+                policy.engine.prompts.forget()
             if backend.gpu:
                 backend.stream.synchronize()
             policy.weights_version, self.pause_seconds = version, perf_counter() - started
