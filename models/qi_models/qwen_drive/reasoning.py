@@ -20,8 +20,8 @@ from qi_models.weights import Loader
 class Progress(NamedTuple):
     """A row for each request."""
 
-    count: Tensor
-    """Of the tokens read since the prompt."""
+    read: Tensor
+    """How many tokens were read since the prompt."""
     token: Tensor
     """The next to read."""
     closed: Tensor
@@ -73,14 +73,14 @@ class ReasoningNetwork(DriveNetwork):
             return logits
 
         def ends() -> Tensor:
-            return length + progress.count[:, 0].int()
+            return length + progress.read[:, 0].int()
 
         def token(_: Tensor) -> Tensor:
             # Tuning compares one run with the next, so it must not move on.
             run = Pass(_with_own_memories(past) if brief else past, self.angles, Span(ends()))
             logits = self._logits(self.qwen(self.qwen.embed(progress.token), run, layers))
             if not brief:
-                progress.count.add_(progress.closed <= self.closings)
+                progress.read.add_(progress.closed <= self.closings)
                 self._choose(logits, inputs["forced"], progress)
             return logits
 
@@ -100,7 +100,7 @@ class ReasoningNetwork(DriveNetwork):
         return self.ops.linear(stream, self.head())[:, 0]
 
     def _choose(self, logits: Tensor, forced: Tensor, progress: Progress) -> None:
-        (count, token, closed, output), forced = progress, forced.gather(1, progress.count)
+        (count, token, closed, output), forced = progress, forced.gather(1, progress.read)
         too_soon = self.is_stop & (count < self.config.min_reasoning_tokens)
         best = logits.masked_fill(too_soon, -math.inf).argmax(1, keepdim=True)
         chosen = torch.where(forced > 0, forced - 1, best)
