@@ -14,7 +14,7 @@ from qi_models.errors import LoadError
 from qi_server import realtime, systemd
 from qi_server.access import bind
 from qi_server.fleet.cluster import ray_cluster
-from qi_server.fleet.deploying import Fleet, claim_port, serving_fleet
+from qi_server.fleet.deploying import Fleet, check_fleet, serving_fleet
 from qi_server.settings import Settings
 
 if TYPE_CHECKING:
@@ -64,10 +64,11 @@ def _one_server(model: str, settings: Settings) -> Iterator[tuple[str, "Policy"]
 
 @contextmanager
 def _replicas(model: str, settings: Settings) -> Iterator[tuple[str, Fleet]]:
-    port, stop = claim_port(settings), signal.getsignal(signal.SIGTERM)
+    check_fleet(settings)
+    stop = signal.getsignal(signal.SIGTERM)
     with ray_cluster(settings.ray_address):
         signal.signal(signal.SIGTERM, stop)  # Ray has put its own in its place.
-        with serving_fleet(model, settings, port) as fleet:
+        with serving_fleet(model, settings) as fleet:
             yield f"Ready at {fleet.url}: {settings.replicas} replicas", fleet
 
 

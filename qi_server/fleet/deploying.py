@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from qi_models.errors import LoadError
 from qi_models.extras import needing_extra
-from qi_server.access import WEBSOCKET, Port, bind
+from qi_server.access import WEBSOCKET, bind
 from qi_server.settings import Settings
 
 if TYPE_CHECKING:
@@ -55,8 +55,8 @@ class Fleet:
             return self.weights_version
 
 
-def claim_port(settings: Settings) -> Port:
-    """Refuses what a fleet cannot do, before anything is started."""
+def check_fleet(settings: Settings) -> tuple[str, int, str]:
+    """Refuses what a fleet cannot do, and needs no Ray. Returns the host, port and URL to serve at."""
     if not settings.replicas:
         raise LoadError("a fleet needs replicas: how many, each with a GPU of its own")
     given = [name for name in FOR_ONE_PROCESS if getattr(settings, name)]
@@ -67,13 +67,16 @@ def claim_port(settings: Settings) -> Port:
         raise LoadError(
             "others may reach a cluster that is joined; set QI_API_KEY, or pass --allow-unauthenticated"
         )
-    return bind(settings)[WEBSOCKET]
+    # A cluster's proxy outlives a fleet, and so may hold the port still.
+    port = bind(settings.model_copy(update={"port": 0}) if settings.ray_address else settings)[WEBSOCKET]
+    with port.socket:
+        host, free, *_ = port.socket.getsockname()
+        number = settings.port or free
+        return host, number, f"{port.url.rpartition(':')[0]}:{number}"
 
 
 @contextmanager
-def serving_fleet(
-    model: str | PathLike[str], settings: Settings, port: Port | None = None
-) -> Iterator[Fleet]:
+def serving_fleet(model: str | PathLike[str], settings: Settings) -> Iterator[Fleet]:
     """Serves for as long as the block lasts, on the Ray cluster that this program is connected to."""
     with needing_extra("ray", "--replicas"):
         import ray
@@ -85,11 +88,11 @@ def serving_fleet(
 
     if not ray.is_initialized():  # Or Serve would start Ray with its defaults.
         raise LoadError("a fleet needs Ray: start it inside `with ray_cluster():`")
-    port = port or claim_port(settings)
-    with port.socket:
-        url, (host, number, *_) = port.url, port.socket.getsockname()
-        gpus = _gpus_each(settings, int(ray.cluster_resources().get("GPU", 0)))
-        open_model(str(model), Options.among(settings))  # A checkpoint's fault is told once, and plainly.
+    host, number, url = check_fleet(settings)
+    if APPLICATION in serve.status().applications:  # Its robots would be handed to another model.
+        raise LoadError(f"this cluster has a fleet already: Serve's application {APPLICATION!r}")
+    gpus = _gpus_each(settings, int(ray.cluster_resources().get("GPU", 0)))
+    open_model(str(model), Options.among(settings))  # A checkpoint's fault is told once, and plainly.
     tls = {"ssl_certfile": settings.tls_cert, "ssl_keyfile": settings.tls_key or settings.tls_cert}
     options = {name: str(path.resolve()) for name, path in tls.items() if path}
     serve.start(http_options={"host": host, "port": number, **options})

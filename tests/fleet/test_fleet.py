@@ -1,4 +1,4 @@
-"""Two CPU replicas on a real local Ray. Run it through tests/isolated."""
+"""Two CPU replicas on a real local Ray. Run it through tests/isolated, with no other tests."""
 
 import ipaddress
 import re
@@ -30,6 +30,9 @@ def fleet():
     assert [name for _, name in socket.if_nameindex()] == ["lo"], "run this through tests/isolated"
     with ray_cluster(), serving_fleet(MODEL, Settings(port=0, replicas=2, api_key=KEY, **SETTINGS)) as fleet:
         yield fleet
+    # Here no packet can leave, so the kernel counts each that was meant to.
+    names, counts = re.findall(r"^Ip: (.*)", Path("/proc/net/snmp").read_text(), re.MULTILINE)
+    assert dict(zip(names.split(), counts.split(), strict=True))["OutNoRoutes"] == "0"
 
 
 @pytest.fixture(scope="module")
@@ -78,9 +81,6 @@ def test_ray_is_given_no_cause_to_call_out(fleet):
     assert "type: local" in Path(variables["HOME"], "ray_bootstrap_config.yaml").read_text()
     assert (variables["RAY_USAGE_STATS_ENABLED"], variables["RAY_AUTH_MODE"]) == ("0", "token")
     assert all(ipaddress.ip_address(node["NodeManagerAddress"]).is_loopback for node in ray.nodes())
-    # Here no packet can leave, so the kernel counts each that was meant to.
-    names, counts = re.findall(r"^Ip: (.*)", Path("/proc/net/snmp").read_text(), re.MULTILINE)
-    assert dict(zip(names.split(), counts.split(), strict=True))["OutNoRoutes"] == "0"
 
 
 def test_both_protocols_and_their_checks_are_those_of_one_server(fleet, twin):
@@ -93,6 +93,14 @@ def test_both_protocols_and_their_checks_are_those_of_one_server(fleet, twin):
             client.infer(observe() | {TOP: None})
         assert_serves(client, twin)
     assert get(fleet.url, "/readyz") == (200, "OK\n")
+
+
+def test_a_second_fleet_does_not_replace_the_first(fleet):
+    with (
+        pytest.raises(LoadError, match="has a fleet already"),
+        serving_fleet(MODEL, Settings(port=0, replicas=1)),
+    ):
+        pass
 
 
 def test_a_connection_stays_with_its_replica(fleet, twin):
