@@ -67,7 +67,8 @@ class Normalizer:
         return scaled * 2 - 1 if self.centered else scaled
 
     def restore(self, values: Values) -> Values:
-        return ((values + 1) / 2 if self.centered else values) * self.multiplier + self.origin
+        scaled: Any = (values + 1) / 2 if self.centered else values
+        return scaled * self.multiplier + self.origin
 
 
 def check_statistics(name: str, origin: Floats, other: Floats, is_range: bool) -> None:

@@ -33,27 +33,35 @@ class StateDict:
 
 
 def with_state_dict(tensors: Tensors, state_dict: Mapping[str, Tensor]) -> Tensors:
-    """It replaces the whole of one source. Others, such as a frozen VAE, are read from their files again."""
+    """It replaces the whole of each source that it names. Others, such as a frozen VAE, are read again."""
     for key, value in state_dict.items():
         if not (isinstance(key, str) and isinstance(value, Tensor)):
             raise LoadError(f"the state dict's {key!r:.200} is a {type(value).__name__}, expected a tensor")
         if STATISTICS.search(key):
             raise LoadError(f"the state dict's {key} is a statistic, which no update changes; leave it out")
     given = {WRAPPING.sub("", key): tensor for key, tensor in state_dict.items()}
-    choices = ((source, StateDict(_named_for(source, given))) for source in sources(tensors))
-    old, new = max(choices, key=lambda pair: len(pair[0].shapes.keys() & pair[1].shapes))
-    expect(new.shapes, old.shapes, "the state dict")
-    return _replaced(tensors, old, new)
+    named = [(source, _names(source, given)) for source in sources(tensors)]
+    # Largest first, so that a tensor which both a base and its adapter hold goes with the rest of its kind.
+    named.sort(key=lambda pair: len(pair[0].shapes.keys() & pair[1]), reverse=True)
+    owners: dict[str, int] = {}
+    for source, names in named:
+        owners = {key: id(source) for name, key in names.items() if name in source.shapes} | owners
+    replacements: dict[int, Tensors] = {}
+    for source, names in [pair for pair in named if id(pair[0]) in owners.values()] or named[:1]:
+        own = {name: given[key] for name, key in names.items() if owners.get(key) in (None, id(source))}
+        replacements[id(source)] = new = StateDict(own)
+        expect(new.shapes, source.shapes, "the state dict")
+    return _replaced(tensors, replacements)
 
 
-def _named_for(source: Tensors, given: Mapping[str, Tensor]) -> dict[str, Tensor]:
+def _names(source: Tensors, given: Mapping[str, Tensor]) -> dict[str, str]:
+    """From the source's name for each tensor to its key."""
     # A state dict lists a tied tensor under each of its names, and a file under one.
     stored = given.keys() & getattr(source, "stored", {}).values()
     places = {_place(given[key]) for key in stored}
     keys = [key for key, tensor in given.items() if key in stored or _place(tensor) not in places]
     rename = getattr(source, "rename", None)
-    names = rename(keys) if rename else {key: key for key in keys}
-    return {name: given[key] for name, key in names.items()}
+    return rename(keys) if rename else {key: key for key in keys}
 
 
 def _place(tensor: Tensor) -> tuple[object, ...]:
@@ -75,10 +83,14 @@ def sources(tensors: Tensors) -> Iterator[Tensors]:
         yield from sources(part)
 
 
-def _replaced(tensors: Tensors, old: Tensors, new: Tensors) -> Tensors:
+def _replaced(tensors: Tensors, replacements: Mapping[int, Tensors]) -> Tensors:
     # Whole weights have their adapter merged in, and it must not be added twice.
-    if tensors is old or (isinstance(tensors, Adapted) and tensors.base is old):
-        return new
+    if isinstance(tensors, Adapted) and id(tensors.base) in replacements:
+        if len(replacements) > 1:
+            raise LoadError("the state dict has both whole weights and an adapter; give one of them")
+        tensors = tensors.base
+    if id(tensors) in replacements:
+        return replacements[id(tensors)]
     view = copy(tensors)
-    vars(view).update({name: _replaced(part, old, new) for name, part in _parts(tensors).items()})
+    vars(view).update({name: _replaced(part, replacements) for name, part in _parts(tensors).items()})
     return view

@@ -52,7 +52,7 @@ def find_route(processor: Processor, like: Observation, device: torch.device) ->
             return None
     template = np.zeros(used_bytes(call.frames), np.uint8)
     FrameWriter(template).write(call.frames)
-    headers = np.ndarray((len(call.frames), len(Placement._fields)), np.int32, template)
+    headers: NDArray[np.int32] = np.ndarray((len(call.frames), len(Placement._fields)), np.int32, template)
     stand_ins, places = list(second.images), []
     for frame, again, header in zip(call.frames, other.frames, headers, strict=True):
         shown = [camera for camera, image in enumerate(first.images) if _shows(frame.pixels, image)]

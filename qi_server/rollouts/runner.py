@@ -110,21 +110,22 @@ class Rollouts:
         with self._on_engine_stream() as caller:
             for rows in self._split(calls):
                 part, given = calls[rows], {name: tensor[rows] for name, tensor in tensors.items()}
-                lanes = engine.open_lanes(len(part))
-                targets = engine.block.arrays(lanes)
+                if not route:
+                    self._load_from_host(part)
+                if route or given:
+                    targets = engine.block.arrays(lanes := engine.open_lanes(len(part)))
+                    write_tensors(targets, given)
                 if route:
                     images = [None if each is None else each[rows] for each in batch.images]
                     route.write(lanes[:, engine.block.frames_start :], images)
                     write_arrays(targets, part, skipped=given)
-                else:
-                    self._load_from_host(part)
-                write_tensors(targets, given)
                 output, path = engine.run_on_device(max(call.variant for call in part))
                 outputs.append(output.to(torch.float32, copy=True))
                 paths.append(torch.stack(path, 1) if traced else output.new_empty(0))
             results = torch.cat(outputs), torch.cat(paths)
-            for result in results if caller else ():
-                result.record_stream(caller)
+            for result in results:
+                if caller is not None:
+                    result.record_stream(caller)
         return results
 
     def _split(self, calls: Sequence[Call]) -> Iterator[slice]:

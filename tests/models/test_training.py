@@ -43,6 +43,16 @@ def test_a_state_dict_and_the_saved_file_both_give_what_a_restart_would(checkpoi
         np.testing.assert_array_equal(output(policy, saved), result)
 
 
+def test_a_state_dict_may_span_several_files_or_leave_one_out(checkpoint):
+    saved = checkpoint("qwen-qwen_drive")
+    policy, planner = saved.load(weight_updates=True), train(saved, f"planner-sft/{WEIGHTS}")
+    policy.update_weights(planner)
+    np.testing.assert_array_equal(output(policy, saved), output(saved.load(), saved))
+    backbone = train(saved)
+    policy.update_weights(backbone | planner)
+    np.testing.assert_array_equal(output(policy, saved), output(saved.load(), saved))
+
+
 def test_whole_weights_take_the_place_of_an_adapter_too(checkpoint, restored):
     saved = checkpoint("lerobot-pi0-lora")
     policy, base = saved.load(weight_updates=True), restored("lerobot-pi0")

@@ -55,9 +55,16 @@ def downloads(monkeypatch):
 
 
 @pytest.mark.parametrize("family", families())
-def test_any_number_of_environments_get_what_infer_gives(family):
+def test_three_environments_get_what_a_served_pair_and_a_lone_call_do(family):
     policy = load(family, max_batch=2)
-    require_equal_to_infer(policy, singles(policy, 3))
+    messages = singles(policy, 3)
+    with policy.prepare(messages[0]) as first, policy.prepare(messages[1]) as second:
+        policy.steer(first)
+        policy.steer(second)
+        expected = [chunk.actions for chunk in policy.run([first, second])]
+    expected.append(policy.infer(messages[2])["actions"])
+    assert np.abs(expected[0] - expected[1]).max() > 0.01
+    np.testing.assert_allclose(policy.infer_batch(stacked(messages))["actions"], expected, rtol=0, atol=1e-6)
 
 
 @pytest.mark.parametrize(
