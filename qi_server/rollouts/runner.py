@@ -25,11 +25,8 @@ if TYPE_CHECKING:
 
 class Rollouts:
     def __init__(self, policy: "Policy") -> None:
-        self._policy, self._processor, self._device = (
-            policy,
-            policy.model.processor,
-            policy.engine.memory.device,
-        )
+        self._policy, self._processor = policy, policy.model.processor
+        self._device = policy.engine.memory.device
         self._units = self._processor.units(self._device) if isinstance(self._processor, HasUnits) else None
         bounds, dim = policy.limits.metadata, self._processor.signature.action_dim
         self._low, self._high = (
@@ -79,9 +76,8 @@ class Rollouts:
         if kinds != known:
             signature, images = self._processor.signature, [kind and np.empty(*kind) for kind in kinds]
             state, noise = np.zeros(signature.state_dim), np.zeros(signature.noise_shape)
-            route = find_route(
-                self._processor, Observation(images, state, batch.prompts[0], noise), self._device
-            )
+            like = Observation(images, state, batch.prompts[0], noise)
+            route = find_route(self._processor, like, self._device)
             self._last_route = kinds, route
         return route
 

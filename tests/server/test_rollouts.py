@@ -58,13 +58,14 @@ def downloads(monkeypatch):
 def test_three_environments_get_what_a_served_pair_and_a_lone_call_do(family):
     policy = load(family, max_batch=2)
     messages = singles(policy, 3)
+    actions = policy.infer_batch(stacked(messages))["actions"]
     with policy.prepare(messages[0]) as first, policy.prepare(messages[1]) as second:
         policy.steer(first)
         policy.steer(second)
         expected = [chunk.actions for chunk in policy.run([first, second])]
     expected.append(policy.infer(messages[2])["actions"])
     assert np.abs(expected[0] - expected[1]).max() > 0.01
-    np.testing.assert_allclose(policy.infer_batch(stacked(messages))["actions"], expected, rtol=0, atol=1e-6)
+    np.testing.assert_allclose(actions, expected, rtol=0, atol=1e-6)
 
 
 @pytest.mark.parametrize(
