@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, FiniteFloat, PositiveInt, model_validator
 
-from qi_models.files import Stored
+from qi_models.files import Halves, Stored, UsualEpsilon
 from qi_models.robot import Count, Name
 
 COSMOS = "nvidia/Cosmos-Reason2-2B"
@@ -42,7 +42,7 @@ class Vision(Stored):
 
 
 class Text(Stored):
-    rms_norm_eps: Annotated[float, Field(ge=1e-6, le=1e-6)] = 1e-6
+    rms_norm_eps: UsualEpsilon = 1e-6
     rope_theta: Annotated[FiniteFloat, Field(gt=1)] = 5e6
     rope_type: Literal["default"] = "default"
     mrope_section: tuple[Index, Index, Index] = (24, 20, 20)
@@ -66,9 +66,6 @@ class Backbone(Stored):
 class Area(Stored):
     shortest_edge: Pixels = 256**2
     """In spite of its name, the least number of pixels."""
-
-
-Halves = list[Annotated[float, Field(ge=0.5, le=0.5)]]
 
 
 class QwenImages(Stored):

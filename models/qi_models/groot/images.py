@@ -18,8 +18,8 @@ from qi_models.extras import needing_extra
 from qi_models.groot.config import Images
 from qi_models.interface import Image
 from qi_models.layers.qwen_vision import MERGE, Grid
+from qi_models.resize import Size
 
-Size = tuple[int, int]
 Pixels = NDArray[np.uint8]
 
 

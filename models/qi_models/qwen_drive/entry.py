@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from qi_models.layers.time import waves
 from qi_models.qwen_drive.config import Config
 from qi_models.qwen_drive.tensors import EGO_READERS, FUSED
 from qi_models.weights import Loader
@@ -37,7 +38,8 @@ class Entry:
         self.for_step, self.for_call = torch.cat(products[:2], 1), torch.cat(products[2:], 1)
         bias = fusion_bias + sum(fused[name] @ its_bias for name, (_, its_bias) in readers.items())
 
-        times = _embed_times(steps, expert.time_embed_dim, expert.time_embed_scale).to(device)
+        rising, half = torch.arange(steps) / steps, expert.time_embed_dim // 2
+        times = torch.cat(waves(expert.time_embed_scale * rising, half, half - 1), 1).to(device)
         times = F.linear(F.silu(F.linear(times, *load.affine("time_mlp.0"))), *load.affine("time_mlp.2"))
         indices = F.linear(load.floats("waypoint_embed.weight"), fused["index"], bias)
         self.constants = F.linear(times, fused["time"])[:, None] + indices
@@ -51,13 +53,6 @@ class Entry:
 
     def __call__(self, waypoints: Tensor, constant: Tensor) -> Tensor:
         angles = waypoints[..., None] * self.frequencies * math.tau
-        waves = F.silu(F.linear(torch.cat([angles.sin(), angles.cos()], 3).flatten(2), *self.waves_in))
-        fused = constant + F.linear(torch.cat([waypoints, waves], 2), self.for_step)
+        encoded = F.silu(F.linear(torch.cat([angles.sin(), angles.cos()], 3).flatten(2), *self.waves_in))
+        fused = constant + F.linear(torch.cat([waypoints, encoded], 2), self.for_step)
         return F.linear(F.silu(fused), *self.last)
-
-
-def _embed_times(steps: int, width: int, scale: float) -> Tensor:
-    """Time rises from 0."""
-    frequencies = torch.exp(torch.arange(width // 2) * (-math.log(10_000) / (width // 2 - 1)))
-    angles = scale * torch.tensor([step / steps for step in range(steps)])[:, None] * frequencies
-    return torch.cat([angles.sin(), angles.cos()], 1)

@@ -1,15 +1,24 @@
 """Qwen-Drive with seeded random weights. It needs no file, and its trajectories mean nothing."""
 
+import torch
+from torch import Tensor
+
 from qi_models.layers.qwen35 import Rope, is_scale
 from qi_models.qwen_drive.chat import Chat
 from qi_models.qwen_drive.config import Backbone, Config, Expert, Text, Vision
 from qi_models.qwen_drive.tensors import LANGUAGE, backbone_shapes, planner_shapes
 from qi_models.tokenizer import Tokenizer, hashing_tokenizer
-from qi_models.weights import RandomTensors, Tensors
+from qi_models.weights import RandomTensors, Rows, Tensors
 
 TURN_MARKS, IMAGE_MARKS, END = (1, 2), (3, 4), 5
-FREQUENCY = 1
-"""Under the release's 16, untrained weights would magnify a rounding error at every step."""
+
+
+class CalmTensors(RandomTensors):
+    """Untrained weights on the planner's fast waves would magnify a rounding error at every step."""
+
+    def read(self, name: str, device: torch.device, dtype: torch.dtype, rows: Rows = None) -> Tensor:
+        tensor = super().read(name, device, dtype, rows)
+        return tensor / 128 if name.endswith("fourier_encoder.net.0.weight") else tensor
 
 
 def _backbone(text: Text, vision: Vision) -> Backbone:
@@ -39,7 +48,6 @@ FULL = Config(
             depth=24, hidden_size=1024, intermediate_size=4096, num_heads=16, num_position_embeddings=2304
         ),
     ),
-    expert_config=Expert(fourier_max_frequency=FREQUENCY),
     min_reasoning_tokens=32,
     max_reasoning_tokens=32,
 )
@@ -77,7 +85,6 @@ TINY = Config(
         num_key_value_heads=1,
         head_dim=32,
         layers_per_kv=1,
-        fourier_max_frequency=FREQUENCY,
     ),
     history_image_pixels=16 * 32,
     current_image_pixels=24 * 48,
@@ -89,7 +96,7 @@ TINY = Config(
 
 def read(tiny: bool, reasons: bool) -> tuple[Config, Tensors, Chat]:
     config = TINY if tiny else FULL
-    tensors = RandomTensors(
+    tensors = CalmTensors(
         backbone_shapes(config) | planner_shapes(config), lambda name: is_scale(name, LANGUAGE)
     )
     vocabulary = config.vlm_config.text_config.vocab_size

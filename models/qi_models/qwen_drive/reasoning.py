@@ -55,8 +55,8 @@ class ReasoningNetwork(DriveNetwork):
 
         self.output = torch.zeros(load.batch, self.values + written + 1, device=ops.device)
         self.finished = torch.zeros(1, dtype=torch.bool, device=ops.device)
-        counts = (torch.zeros(load.batch, 1, dtype=torch.int64, device=ops.device) for _ in range(3))
-        self.progress = Progress(*counts, self.output)
+        read, token, closed = torch.zeros(3, load.batch, 1, dtype=torch.int64, device=ops.device)
+        self.progress = Progress(read, token, closed, self.output)
 
     def stages(self, inputs: Mapping[str, Tensor], variant: Variant, brief: bool = False) -> dict[str, Stage]:
         depth, length = BRIEF_DEPTH if brief else None, inputs["length"]
