@@ -16,8 +16,7 @@ Config = Annotated[Path | None, Option(help="A TOML file of settings.")]
 Preset = Annotated[
     str | None,
     Option(
-        help="A robot (libero, droid, aloha, robotwin, unitree_g1, waymo, widescreen, FILE.toml) "
-        "or an openpi config."
+        help="A robot (libero, droid, aloha, robotwin, unitree_g1, waymo, FILE.toml) or an openpi config."
     ),
 ]
 Tokenizer = Annotated[

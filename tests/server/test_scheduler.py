@@ -1,6 +1,7 @@
 """The scheduler's rules, on a made-up clock."""
 
 import math
+import re
 from collections import Counter
 
 import numpy as np
@@ -109,6 +110,20 @@ def test_overload_is_refused_early_and_shared_even_if_the_warm_up_misled(slowdow
     chunks = Counter(sent.robot for sent in settled if sent.got == "chunk")
     assert len(chunks) == 48 and min(chunks.values()) > max(chunks.values()) / 2
     assert chunks.total() / 1.5 > 4 / SECONDS[4]
+
+
+@pytest.mark.parametrize(
+    ("fixed", "each", "hz"), [(6, 3, 10), (6, 3, 30), (3, 1, 20), (5, 14, 5), (50, 15, 2)]
+)
+def test_as_many_robots_as_the_docs_calculate_are_all_in_time(pytestconfig, fixed, each, hz):
+    page, names = (pytestconfig.rootpath / "docs/fleet.md").read_text(), {}
+    exec(re.search(r"def robots.*?(?=```)", page, re.DOTALL)[0], names)
+    ms = {size: fixed + each * size for size in (1, 2, 4, 8, 16, 32)}
+    robots = names["robots"](ms, hz)
+    for count, in_time in ((robots, True), (2 * robots, False)):
+        server = Simulation({size: took / 1e3 for size, took in ms.items()})
+        script = server.play(periodic(count, hz, 10 / hz, within=1 / hz))
+        assert all(sent.got == "chunk" for sent in script) == in_time
 
 
 def test_an_estimate_that_is_too_long_does_not_refuse_a_lone_robot():
