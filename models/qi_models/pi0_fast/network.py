@@ -32,7 +32,7 @@ class Progress(NamedTuple):
     """A row for each request."""
 
     output: Tensor
-    count: Tensor
+    written: Tensor
     token: Tensor
     ended: Tensor
 
@@ -83,7 +83,7 @@ class FastNetwork:
             return logits if brief else progress.output
 
         def token(_: Tensor) -> Tensor:
-            start, cache = (length + progress.count[:, 0] - 1).int(), caches[:, :, : self._positions(variant)]
+            start, cache = (length + progress.written[:, 0] - 1).int(), caches[:, :, : self._positions(variant)]
             context = Context(cache, self.later_angles, Span(start), Span(start, 1))
             stream = self.language.enter(self.inputs.read(progress.token))
             logits = self._logits(self.language(stream, context, depth))
