@@ -66,6 +66,7 @@ def _follow(pipe: Connection, orders: SimpleQueue[Any]) -> None:
     orders.get()
     with backend.active():
         sums = Sums(share, store_path, backend.ops.device, settings.rank_timeout)
+        pipe.send(None)
         network = share.build(
             model, backend.ops, sums.over_parts, sums.over_branches, batch=settings.max_batch
         )

@@ -49,19 +49,11 @@ class Leader(Engine):
         team = self.team = Team(share.ranks)
         weakref.finalize(self, team.close)
         self.seconds, self._is_told = settings.rank_timeout, False
-        own = {field: getattr(settings, field) for field in PolicySettings.model_fields}
-        theirs = PolicySettings(**own | {"device": backend.ops.device.type})
-        threads = max(1, torch.get_num_threads() // share.ranks)
         try:
-            with TemporaryDirectory(prefix="qi-ranks-") as folder, team.working(START_SECONDS):
-                store = str(Path(folder, "store"))
-                team.tell(lambda rank: Brief(name, theirs, share._replace(rank=rank), store, threads))
-                team.await_answers()
-                team.tell(lambda _: "connect")
-                sums = self._sums = Sums(share, store, backend.ops.device, self.seconds)
-                team.on_loss = sums.abort
-                options = {"on_read": on_read, "batch": settings.max_batch}
-                network = share.build(model, backend.ops, sums.over_parts, sums.over_branches, **options)
+            self._sums = self._connect(name, settings, backend, share)
+            sums = (self._sums.over_parts, self._sums.over_branches)
+            network = share.build(model, backend.ops, *sums, on_read=on_read, batch=settings.max_batch)
+            with team.working(START_SECONDS):
                 team.await_answers()
         except RequestError as error:
             raise LoadError(str(error)) from error
@@ -96,18 +88,30 @@ class Leader(Engine):
 
     def tune(self, samples: Sequence[Call], cache_dir: Path, seconds: float, report: Report) -> None:
         """Alone, and first: the others then find its choices in the cache."""
-        with (
-            self.team.working(START_SECONDS + 2 * seconds),
-            self._telling_no_more(),
-            self._sums.being("skipped"),
-        ):
+        with self._telling_no_more(), self._sums.being("skipped"):
             super().tune(samples, cache_dir, seconds, report)
+        with self.team.working(START_SECONDS):
             self.team.tell(lambda _: ("tune", [samples, cache_dir, 0, quietly]))
             self.team.await_answers()
 
     def capture(self, samples: Sequence[Call], report: Report, warm: bool = False) -> None:
         with self._together("capture", [samples, quietly, warm], START_SECONDS):
             super().capture(samples, report, warm)
+
+    def _connect(self, name: str, settings: PolicySettings, backend: Backend, share: Share) -> Sums:
+        team, device = self.team, backend.ops.device
+        own = settings.model_dump(include={*PolicySettings.model_fields})
+        theirs = PolicySettings.model_validate(own | {"device": device.type})
+        threads = max(1, torch.get_num_threads() // share.ranks)
+        with TemporaryDirectory(prefix="qi-ranks-") as folder, team.working(START_SECONDS):
+            store = str(Path(folder, "store"))
+            team.tell(lambda rank: Brief(name, theirs, share._replace(rank=rank), store, threads))
+            team.await_answers()  # Each has opened the model, so that none is long in coming.
+            team.tell(lambda _: "connect")
+            sums = Sums(share, store, device, self.seconds)
+            team.on_loss = sums.abort
+            team.await_answers()
+        return sums
 
     @contextmanager
     def _together(

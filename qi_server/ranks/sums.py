@@ -65,7 +65,7 @@ class Sums:
 def _connect(store: Any, place: int, size: int, device: torch.device, timeout: timedelta) -> Any:
     if device.type == "cuda":
         os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
-        return distributed.ProcessGroupNCCL(store, place, size, distributed.ProcessGroupNCCL.Options())
+        return distributed.ProcessGroupNCCL(store, place, size)
     gloo = distributed.ProcessGroupGloo
     options = gloo._Options()
     options._devices, options._timeout = [gloo.create_device(hostname="127.0.0.1")], timeout

@@ -27,7 +27,8 @@ class Team:
         self.on_loss: Callable[[], None] = lambda: None
         self.processes: list[subprocess.Popen[bytes]] = []
         self._pipes: list[Connection] = []
-        self._changed, self._answers, self._is_closed = threading.Condition(), 0, False
+        self._changed, self._is_closed = threading.Condition(), False
+        self._answers, self._awaited = [0] * (ranks - 1), 0
         self._deadline, self._allowed, self._is_working = inf, 0.0, False
         for _ in range(1, ranks):
             ours, theirs = Pipe()
@@ -51,11 +52,11 @@ class Team:
             # The ranks are out of step now. A broken connection is only the effect of another's end.
             with self._changed:
                 self._changed.wait_for(lambda: self.lost, CAUSE_SECONDS)
-            self._lose(
-                f"rank 0 failed: {first_line(error) if isinstance(error, Exception) else 'interrupted'}"
-            )
             if not isinstance(error, Exception):
+                self._lose("rank 0 was interrupted")
                 raise
+            self._lose(f"rank 0 failed: {first_line(error)}")
+            raise RequestError(self.lost or first_line(error), "unavailable") from error
         finally:
             with self._changed:
                 self._deadline, self._is_working = self._deadline if goes_on else inf, False
@@ -67,9 +68,10 @@ class Team:
             pipe.send(message(rank))
 
     def await_answers(self) -> None:
+        """Until every rank has given one more."""
+        self._awaited += 1
         with self._changed:
-            self._changed.wait_for(lambda: self.lost or self._answers == len(self._pipes))
-            self._answers = 0
+            self._changed.wait_for(lambda: self.lost or min(self._answers) >= self._awaited)
         self._require()
 
     def close(self) -> None:
@@ -115,6 +117,6 @@ class Team:
         if failure:
             return f"rank {rank} failed: {failure}"
         with self._changed:
-            self._answers += 1
+            self._answers[rank - 1] += 1
             self._changed.notify_all()
         return None

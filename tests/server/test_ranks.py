@@ -11,12 +11,14 @@ import psutil
 import pytest
 import torch
 
+from qi_kernels.graphs import capture
 from qi_kernels.ops import Ops
 from qi_models.errors import LoadError, RequestError
 from qi_models.interface import Options
 from qi_models.registry import open_model
 from qi_models.shares import Share
 from qi_server import Policy
+from qi_server.ranks import sums as rank_sums
 from qi_server.ranks.team import Team
 from qi_server.samples import sample_observation
 from qi_server.settings import PolicySettings
@@ -125,6 +127,20 @@ def test_a_follower_ends_with_the_first_rank():
     assert team.processes[0].wait(60) == 0
 
 
+def test_a_first_rank_that_stays_stuck_after_a_loss_exits():
+    program = """
+import time
+from qi_server.ranks import team
+team.RELEASE_SECONDS, ranks = 0.1, team.Team(2)
+with ranks.working(60):
+    ranks.processes[0].kill()
+    time.sleep(60)
+"""
+    result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, timeout=50)
+    assert result.returncode == 1 and "rank 1 ended on signal 9" in result.stderr
+    assert result.stderr.endswith("can only exit\n")
+
+
 @pytest.mark.parametrize("code", [None, torch.int8])
 def test_a_part_holds_its_share_of_each_layer_in_the_same_precision(code, monkeypatch):
     monkeypatch.setattr("qi_kernels.ops.SMALLEST_NARROWED", 32)
@@ -151,3 +167,17 @@ def test_a_part_holds_its_share_of_each_layer_in_the_same_precision(code, monkey
 def test_what_cannot_be_shared_is_refused(model, settings, cause):
     with pytest.raises(LoadError, match=cause):
         Policy(model, PolicySettings(device="cpu", **settings))
+
+
+@pytest.mark.gpu
+def test_nccl_sums_inside_a_graph_and_can_be_aborted(tmp_path):
+    """All that one GPU can show: a group of one rank, whose sum is its own term."""
+    store, values = torch.distributed.FileStore(str(tmp_path / "store")), torch.ones(8, device="cuda")
+    group = rank_sums._connect(store, 0, 1, values.device, None)
+    with torch.cuda.stream(torch.cuda.Stream()):
+        group.allreduce([values]).wait()
+        graph = capture(lambda: group.allreduce([values.mul_(3)]).wait())
+        graph.replay()
+        assert values.tolist() == [3] * 8
+    del graph
+    group.abort()

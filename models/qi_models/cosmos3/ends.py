@@ -1,7 +1,5 @@
 """How a clip's parts become the video tower's tokens, and how its output becomes their velocities."""
 
-import math
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -9,9 +7,8 @@ from torch import Tensor
 from qi_kernels.ops import Stream, Weight
 from qi_models.cosmos3.clip import DOMAIN, JOINTS
 from qi_models.cosmos3.tensors import TIME_WIDTH, TOKEN_WIDTH
+from qi_models.layers.time import waves
 from qi_models.weights import Loader
-
-LONGEST_PERIOD = 10_000
 
 
 class Ends:
@@ -19,9 +16,10 @@ class Ends:
 
     def __init__(self, load: Loader, width: int, times: Tensor) -> None:
         ops = self.ops = load.ops
-        frequencies = torch.exp(-math.log(LONGEST_PERIOD) * torch.arange(TIME_WIDTH // 2) / (TIME_WIDTH // 2))
-        angles = (times[:, None] * frequencies).to(ops.device)
-        hidden = F.linear(torch.cat([angles.cos(), angles.sin()], 1), *load.affine("time_embedder.linear_1"))
+        sines, cosines = waves(times, TIME_WIDTH // 2, TIME_WIDTH // 2)
+        hidden = F.linear(
+            torch.cat([cosines, sines], 1).to(ops.device), *load.affine("time_embedder.linear_1")
+        )
         # A row for each step, then one for what is clean, which is told no time.
         shifts = F.pad(F.linear(F.silu(hidden), *load.affine("time_embedder.linear_2")), (0, 0, 0, 1))
 

@@ -10,7 +10,7 @@ from qi_models.cosmos3.clip import DOMAIN, JOINTS, Clip, Rope
 from qi_models.cosmos3.prompt import SPECIAL_TOKENS
 from qi_models.cosmos3.tensors import Sizes, canonical_names, check_sizes
 from qi_models.errors import LoadError
-from qi_models.files import Stored, read_json
+from qi_models.files import Stored, UsualEpsilon, read_json
 from qi_models.interface import Options
 from qi_models.layers.wan_files import DIFFUSERS_WEIGHTS, Vae, read_vae
 from qi_models.layers.wan_vae import FRAMES_PER_LATENT
@@ -45,7 +45,7 @@ class Transformer(Stored):
     unified_3d_mrope_temporal_modality_margin: Annotated[int, Field(ge=0, le=10**6)] = Rope.margin
     unified_3d_mrope_reset_spatial_ids: Literal[True] = True
     enable_fps_modulation: Literal[True] = True
-    rms_norm_eps: Annotated[float, Field(ge=1e-6, le=1e-6)] = 1e-6
+    rms_norm_eps: UsualEpsilon = 1e-6
     hidden_act: Literal["silu"] = "silu"
     qk_norm_for_text: Literal[True] = True
     use_und_k_norm_for_gen: Literal[False] = False

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from qi_models.errors import RequestError
 from qi_models.interface import Image
+from qi_models.resize import as_bytes
 
 VIEWS, WHOLE = ("wrist", "left", "right"), "picture"
 Pixels = NDArray[np.uint8]
@@ -16,7 +17,7 @@ Pixels = NDArray[np.uint8]
 
 def make_picture(images: Sequence[Image], size: tuple[int, int]) -> Pixels:
     """From the three views, or from a picture that the client has made of them."""
-    picture, *outside = ((255 * each).astype(np.uint8) if each.dtype.kind == "f" else each for each in images)
+    picture, *outside = map(as_bytes, images)
     if outside:
         height, width = picture.shape[:2]
         if min(height, width) < 2:

@@ -5,11 +5,23 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from qi_kernels.ops import Span, Stream, Weight
+from qi_kernels.ops import Span, Stream
 from qi_models.cosmos3.clip import Rope
 from qi_models.cosmos3.tensors import TEXT
 from qi_models.layers.decoder import Context, Decoder, DecoderSizes, Layer, origin, plain_norms, rotary_table
 from qi_models.weights import Loader
+
+
+class LastKeys:
+    """A tower's last layer for tokens whose output nothing reads: it ends at their keys and values."""
+
+    def __init__(self, decoder: Decoder, load: Loader) -> None:
+        self.ops, last = load.ops, decoder.sizes.depth - 1
+        self.weight = decoder.load_heads(layer := load / "layers" / last, last, "kv")
+        self.scales = layer.floats("self_attn.k_norm.weight").repeat(decoder.sizes.key_heads, 1)
+
+    def __call__(self, stream: Stream, angles: Tensor, cache: Tensor, place: Span) -> None:
+        self.ops.rotary_qkv(stream, self.weight, angles, cache, place, self.scales)
 
 
 class TextTower:
@@ -18,11 +30,8 @@ class TextTower:
         self.embed_tokens, tower = load.table("embed_tokens"), load / TEXT
         self.frequencies, axes = (part.to(self.ops.device) for part in rope.frequencies(sizes.head_dim))
         self.counts_time = axes == 0
-        # Nothing reads this tower's output, so its last layer ends at keys and values.
-        last = tower / "layers" / (sizes.depth - 1)
         self.decoder = Decoder(tower, sizes, plain_norms(tower, sizes), sizes.depth - 1)
-        self.last_keys = self.decoder.load_heads(last, sizes.depth - 1, "kv")
-        self.last_scales = last.floats("self_attn.k_norm.weight").repeat(sizes.key_heads, 1)
+        self.last_keys = LastKeys(self.decoder, tower)
 
     def __call__(self, prompt: Tensor) -> Tensor:
         """From a length and padded ids to keys and values: [layers, 1, tokens, 2 * key heads, head_dim]."""
@@ -31,7 +40,7 @@ class TextTower:
         angles = rotary_table((places - length * self.counts_time) * self.frequencies, self.ops.device)
         cache = stream.scaled.new_empty(sizes.depth, 1, len(places), 2 * sizes.key_heads, sizes.head_dim)
         stream = self.decoder(stream, Context(cache, angles, self.origin, self.origin, causal=True))
-        self.ops.rotary_qkv(stream, self.last_keys, angles, cache[-1], self.origin, self.last_scales)
+        self.last_keys(stream, angles, cache[-1], self.origin)
         return cache
 
 
@@ -46,6 +55,7 @@ class VideoTower(Decoder):
     def __init__(self, load: Loader, sizes: DecoderSizes, angles: Tensor, branches: int) -> None:
         super().__init__(load, sizes, plain_norms(load, sizes), sizes.depth)
         self.angles, self.origin = rotary_table(angles, self.ops.device).float(), origin(load, branches)
+        self.last_keys = LastKeys(self, load)
 
     def run(self, clips: Tensor, texts: Texts, wanted: int, depth: int | None = None) -> Stream:
         """The last `wanted` tokens of each clip under each of its texts, in the final norm."""
@@ -60,7 +70,7 @@ class VideoTower(Decoder):
             stream = self.run_layer(index, stream, context)
 
         cache[:, tokens:] = texts.keys[last]
-        self._leave_keys(self.enter(stream.values[:, :-wanted], last), cache, start)
+        self.last_keys(self.enter(stream.values[:, :-wanted], last), self.angles, cache, start)
         place = start._replace(offset=tokens - wanted)
         return self.run_layer(
             last, self.enter(stream.values[:, -wanted:], last), context._replace(place=place)
@@ -75,12 +85,3 @@ class VideoTower(Decoder):
         cache[batch:, :tokens].unflatten(0, (-1, batch)).copy_(cache[:batch, :tokens])
         k, v = cache.chunk(2, 2)
         return self.ops.attend(q.repeat(len(cache) // batch, 1, 1, 1), k, v, context.seen)
-
-    def _leave_keys(self, stream: Stream, cache: Tensor, place: Span) -> None:
-        """The last layer, for tokens whose output nothing reads."""
-        layer, heads = self.layers[-1](), self.sizes.heads
-        assert layer.head_scales is not None
-        keys, whole = slice(heads * self.sizes.head_dim, None), layer.qkv
-        scales = None if whole.scales is None else whole.scales[keys]
-        weight = Weight(whole.matrix[keys], None, scales, whole.codes_inputs)
-        self.ops.rotary_qkv(stream, weight, self.angles, cache, place, layer.head_scales[heads:])
