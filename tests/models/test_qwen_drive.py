@@ -19,7 +19,9 @@ from qi_models.qwen_drive.tensors import planner_shapes
 from qi_models.registry import open_model
 from qi_models.robot import BUILT_IN
 from qi_models.weights import Loader, RandomTensors
+from qi_server import Policy
 from qi_server.checks.report import Plan, run_checks
+from qi_server.samples import sample_observation
 from qi_server.verify import run_calls
 from scripts.recordings import COMMITTED, TOLERANCE, WEIGHTS, draw_observation, read_cases
 from tests.models.checks import assert_as_recorded, assert_refused
@@ -64,6 +66,18 @@ def test_reasonings_of_different_lengths_run_as_one_batch(saved):
     for name, output, observation in zip(names, outputs, observations, strict=True):
         assert processor.explain(output) == EXTRAS["reasoning"][name]
         np.testing.assert_allclose(processor.decode(output, observation), CASES[name].actions, atol=TOLERANCE)
+
+
+@pytest.mark.gpu
+def test_the_graphs_around_the_reasoning_equal_eager_runs(tmp_path, monkeypatch):
+    settings = {"preset": "waymo", "planner": "rl", "max_batch": 2, "tuning_seconds": 0}
+    policy = Policy.load("random:qwen_drive", cache_dir=tmp_path, **settings)
+    observations = [sample_observation(policy.metadata["inputs"], seed) for seed in range(2)]
+    calls = [policy.model.processor.encode(policy.reader.read(each)) for each in observations]
+    alone, batched = run_calls(policy.engine, calls), together(policy.engine, calls)
+    monkeypatch.setattr(policy.engine, "graphs", {})
+    assert np.array_equal(run_calls(policy.engine, calls), alone) and not np.array_equal(*alone)
+    assert np.array_equal(together(policy.engine, calls), batched)
 
 
 def test_tuning_leaves_the_reasoning_where_it_was(saved):
