@@ -22,13 +22,13 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-STOP_SECONDS = 4.0
+STOP_SECONDS, RAY_STOP_SECONDS = 4.0, 15.0
 
 
 def run_daemon(model: str, settings: Settings) -> None:
     systemd.loading("Starting")
     realtime.reserve_cpus(settings)
-    _exit_on_signals()
+    _exit_on_signals(RAY_STOP_SECONDS if settings.replicas else STOP_SECONDS)
     hangup = threading.Event()
     if settings.weight_updates:
         signal.signal(signal.SIGHUP, lambda *_: hangup.set())
@@ -72,7 +72,7 @@ def _replicas(model: str, settings: Settings) -> Iterator[tuple[str, Fleet]]:
             yield f"Ready at {fleet.url}: {settings.replicas} replicas", fleet
 
 
-def _exit_on_signals() -> None:
+def _exit_on_signals(seconds: float) -> None:
     """With status 0, also while loading, and in time even if the GPU hangs."""
     stopping = threading.Event()
 
@@ -84,8 +84,8 @@ def _exit_on_signals() -> None:
 
     def abandon() -> None:
         stopping.wait()
-        sleep(STOP_SECONDS)
-        log.warning("Work still runs %g s after the signal to stop, and is left unfinished", STOP_SECONDS)
+        sleep(seconds)
+        log.warning("Work still runs %g s after the signal to stop, and is left unfinished", seconds)
         os._exit(0)
 
     threading.Thread(target=abandon, name="qi-stop", daemon=True).start()

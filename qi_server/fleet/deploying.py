@@ -106,7 +106,9 @@ def serving_fleet(model: str | PathLike[str], settings: Settings) -> Iterator[Fl
         try:
             handle = serve.run(replicas, name=APPLICATION)
         except RuntimeError as error:
-            raise LoadError(f"the replicas did not start: {str(error).strip().splitlines()[-1]}") from error
+            (failed,) = serve.status().applications[APPLICATION].deployments.values()
+            cause = (failed.message or str(error)).strip().splitlines()[-1]  # The end of a traceback.
+            raise LoadError(f"the replicas did not start: {cause}") from error
         yield Fleet(url, handle, latest)
     finally:
         serve.delete(APPLICATION)
