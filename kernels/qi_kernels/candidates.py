@@ -63,11 +63,11 @@ def _whole_rows(site: Site, gpu: Gpu) -> list[Tactic]:
 
 
 def _delta(site: Site, gpu: Gpu) -> list[Tactic]:
-    """`rows` is the chunk."""
+    """`rows` is the chunk, and `columns` counts those of a head's matrix."""
     if site.rows <= 16 or site.input_bytes == 4:
-        return [Tactic("portable", 16, stages=1)]
-    chunks = [(64, 4), (64, 8), (32, 4)] if gpu.shared_bytes > 2**17 else [(32, 4)]
-    return [Tactic("portable", chunk, warps=warps, stages=2) for chunk, warps in chunks]
+        return [Tactic("portable", 16, 32, stages=1)]
+    tiles = [(64, 64, 3), (64, 32, 3), (32, 64, 3)] if gpu.shared_bytes > 2**17 else [(32, 64, 3)]
+    return [Tactic("portable", chunk, columns, stages=stages) for chunk, columns, stages in tiles]
 
 
 def _attention(site: Site, gpu: Gpu, hopper: bool) -> list[Tactic]:
@@ -84,13 +84,10 @@ def _attention(site: Site, gpu: Gpu, hopper: bool) -> list[Tactic]:
         found += [streaming(64, 2, splits=cdiv(splits, 2)), streaming(128, 1)]
         return found if hopper else [portable(64, 32, 2, splits=splits), portable(16, 32, 2)]
     if hopper and site.rows > 128 and tiles >= CROWDED_TILES:
-        found = [streaming(64, 2, rows=128), streaming(64, 2), portable(128, 64, 3, warps=8)]
-        return [
-            streaming(128, 2, rows=128),
-            streaming(128, 2),
-            *[streaming(256, 1)] * (site.depth <= 256),
-            *found,
-        ]
+        if site.width > 128:
+            return [streaming(64, 2), streaming(64, 2, rows=128)]
+        found = [portable(128, 64, 3, warps=8), portable(128, 128, 2, warps=8), portable(128, 64, 3)]
+        return [*found, streaming(64, 2), streaming(128, 2)]
     if site.rows <= FEW_ROWS and site.shared > 1:
         if not hopper:
             rows = 16 if site.rows <= 16 else 64
@@ -176,14 +173,15 @@ def _hopper_few_rows(site: Site, gpu: Gpu) -> list[Tactic]:
 def _hopper_many_rows(site: Site, gpu: Gpu) -> list[Tactic]:
     cost = partial(_clocks, site, gpu)
     whole = nsmallest(4, _tilings(site, gpu, [1]), cost)
-    splits = [2, 3, 4, 5] if site.depth >= DEEP and site.rows <= MANY_ROWS else []
+    is_deep = site.depth >= (DEEP if site.rows >= 512 else 2048)
+    splits = [2, 3, 4, 5] if is_deep and site.rows <= MANY_ROWS else []
     split = nsmallest(2, _tilings(site, gpu, splits), cost)
     return [*sorted(whole + split, key=cost), CUBLAS]
 
 
 def _tilings(site: Site, gpu: Gpu, split_counts: list[int]) -> Iterator[Tactic]:
     tiles = [(256, 0, 128), (256, 16, 128), (128, 0, 256), (128, 0, 128), (128, 16, 128), (128, 64, 128)]
-    tiles += [(64, 0, 256), (64, 0, 128), (64, 32, 128), (128, 0, 64)]
+    tiles += [(64, 0, 256), (64, 0, 128), (64, 32, 128), (128, 0, 64), (128, 32, 128)]
     for (rows, tail, columns), splits in product(tiles, split_counts):
         if tail and cdiv(site.rows, rows + tail) == cdiv(site.rows, rows):
             continue

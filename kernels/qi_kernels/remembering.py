@@ -1,5 +1,7 @@
 """Gated DeltaNet as kernels."""
 
+from itertools import starmap
+
 import torch
 from torch import Tensor
 from triton import cdiv
@@ -17,19 +19,25 @@ def gated_delta(
     heads, keys, values = len(rule.rates), rule.key_dim, len(rule.scale)
     tactic = ops.choose(Site("delta", tokens, values, keys, batch * heads, input_bytes=x.itemsize))
     sizes = delta.DeltaSizes(heads, rule.key_heads, keys, values, taps, channels, width, tactic.rows)
-    count, (matrices, recent) = cdiv(tokens, sizes.chunk), memory or (None, None)
-    resumes, fixed = memory is not None and lengths is None, (sizes, ops.gpu.dependent_launch)
+    count, fixed = cdiv(tokens, sizes.chunk), (sizes, ops.gpu.dependent_launch)
+    (matrices, recent), resumes = memory or (None, None), memory is not None and lengths is None
 
-    # Most of these are at most 1, so fp16 holds them, and more finely than bf16.
-    dtype, widths = torch.float16 if x.itemsize == 2 else x.dtype, (keys, keys, keys, values, sizes.chunk)
-    tiles = [ops.empty(batch, heads, count * sizes.chunk, columns, dtype=dtype) for columns in widths]
-    chunks = delta.Chunks._make([*tiles, ops.floats(batch, heads, count)])
-    inputs = (x, recent if resumes else None, lengths, rule.taps, rule.rates, rule.biases)
-    ops.launch(delta.prepare, (heads, count, batch), *inputs, chunks, tokens, *fixed, num_warps=tactic.warps)
+    def chunked(its_heads: int, columns: int) -> Tensor:
+        """Most of these are at most 1, so fp16 holds them, and more finely than bf16."""
+        dtype = torch.float16 if x.itemsize == 2 else x.dtype
+        return ops.empty(batch, its_heads, count, sizes.chunk, columns, dtype=dtype)
 
-    out = ops.empty(batch, tokens, heads * values)
-    arguments = (x, rule.scale, chunks, matrices, out, tokens, resumes, *fixed)
-    ops.launch(delta.walk, (heads, batch), *arguments, num_warps=8, num_stages=tactic.stages)
+    shapes = [(rule.key_heads, keys)] * 2 + [(heads, values)] + [(heads, sizes.chunk)] * 2
+    chunks = delta.Chunks._make([*starmap(chunked, shapes), ops.floats(batch, heads, count, sizes.chunk)])
+    answers, out = chunked(heads, values), ops.empty(batch, tokens, heads * values)
+    grid, columns = (heads, count, batch), min(tactic.columns, values)
+
+    inputs = (x, recent if resumes else None, lengths, rule.taps, chunks, tokens, *fixed)
+    ops.launch(delta.convolve, (2 * rule.key_heads + heads, count, batch), *inputs, num_warps=8)
+    ops.launch(delta.solve, grid, x, lengths, rule.rates, rule.biases, chunks, tokens, *fixed)
+    operands = (chunks, matrices, answers, count, resumes, columns, *fixed)
+    ops.launch(delta.walk, (values // columns, batch * heads), *operands, num_stages=tactic.stages)
+    ops.launch(delta.gate, grid, x, rule.scale, answers, out, tokens, *fixed, num_warps=8)
     if memory:
         memory.note_inputs(x, lengths)
     return out

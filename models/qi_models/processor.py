@@ -18,7 +18,7 @@ from qi_models.errors import LoadError
 from qi_models.interface import Call, Floats, Image, Observation, Options, Signature
 from qi_models.joints import Joints
 from qi_models.normalize import Normalizer
-from qi_models.resize import letterbox, pillow_bilinear, torch_bilinear
+from qi_models.resize import as_pixels, letterbox, pillow_bilinear, torch_bilinear
 from qi_models.sampler import Arrays, Euler, Prefix, reused_steps
 from qi_models.tokenizer import Tokenizer, check_ids, check_size
 from qi_models.units import Units
@@ -184,12 +184,7 @@ class FlowProcessor:
         return self.state_normalizer.normalize(self.joints.to_model(state))
 
     def _frame(self, image: Image) -> Frame:
-        if image.dtype.kind == "f":
-            image = (
-                (255 * image).astype(np.uint8)
-                if self.canvas.quantized
-                else image.astype(np.float32, copy=False)
-            )
+        image = as_pixels(image, self.canvas.quantized)
         filter = pillow_bilinear if self.canvas.quantized else torch_bilinear
         return Frame(
             image, letterbox(image.shape[0], image.shape[1], self.canvas.side, filter, self.centered)

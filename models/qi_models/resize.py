@@ -20,6 +20,11 @@ def as_bytes(image: Image) -> NDArray[np.uint8]:
     return (255 * image).astype(np.uint8) if image.dtype.kind == "f" else image
 
 
+def as_pixels(image: Image, quantized: bool) -> Image:
+    """In a type that a frame's buffer takes."""
+    return as_bytes(image) if quantized or image.dtype.kind != "f" else image.astype(np.float32, copy=False)
+
+
 def pillow_bilinear(source: int, target: int) -> Taps:
     return _pillow(source, target, 1, lambda distances: np.maximum(1 - distances, 0))
 

@@ -4,7 +4,7 @@ import multiprocessing
 import platform
 import resource
 from collections.abc import Sequence
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from contextlib import ExitStack
 from functools import partial
 from importlib import import_module
@@ -22,9 +22,11 @@ from qi_models.registry import random_family
 from qi_server.bench.stages import time_ladder, time_stages
 from qi_server.bench.timing import Observations, median_interval, time_calls, time_round_trips
 from qi_server.policy import Policy
+from qi_server.ranks.leader import Leader
 from qi_server.samples import sample_observation
 from qi_server.server import serving
 from qi_server.settings import PolicySettings, ServerSettings
+from qi_server.slots import BATCHES
 from qi_server.verify import encode, plain_engine, relative_error, run_calls
 
 OBSERVATIONS = 16
@@ -63,7 +65,7 @@ def run_bench(
         | (measure_batches(policy, observations, calls) if settings.max_batch > 1 else {})
         | measure_memory(policy)
         | measure_error(policy, checked)
-        | time_stages(policy, checked[0])
+        | ({} if isinstance(policy.engine, Leader) else time_stages(policy, checked[0]))
         | ({"ladder_ms": time_ladder(policy, checked[0])} if ladder else {})
         | describe_machine(policy)
     )
@@ -99,7 +101,12 @@ def measure_batches(policy: Policy, observations: Observations, calls: int) -> d
         size: np.median(time_calls(partial(infer, size), observations, max(calls // size, FEWEST_BATCHES)))
         for size in policy.engine.batch_sizes
     }
-    return {"batch_ms": medians, "samples_per_s": 1e3 * max(medians) / medians[max(medians)]}
+    size, rounds = max(medians), max(calls // max(medians), 2 * FEWEST_BATCHES)
+    # As in a server, one batch is prepared while another runs.
+    with ThreadPoolExecutor(BATCHES) as callers:
+        started = perf_counter()
+        list(callers.map(partial(infer, size), range(rounds)))
+        return {"batch_ms": medians, "samples_per_s": size * rounds / (perf_counter() - started)}
 
 
 def measure_memory(policy: Policy) -> dict[str, float]:

@@ -60,9 +60,11 @@ def bench(
 
 
 def _report(result: dict[str, Any]) -> None:
-    stages = result.pop("stages")
+    stages = result.pop("stages", None)
     for key, value in result.items():
         print(f"{key:16} {_text(value)}")
+    if not stages:
+        return
     table = Table("stage", *next(iter(stages.values())), box=None, pad_edge=False)
     for name, row in stages.items():
         table.add_row(name, *map(_text, row.values()))

@@ -8,6 +8,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
+from qi_kernels.delta import DeltaRule
 from qi_kernels.device import Gpu
 from qi_kernels.tuned import TunedOps
 from qi_models.fastwam import network as fastwam
@@ -45,4 +46,6 @@ for name, variant, its_code in (
     value = torch.empty(1, 1024, dtype=torch.uint8, device="meta")
     for stage in network.stages(inputs, variant, brief=True).values():
         value = stage(value)
+rule = DeltaRule(ops.floats(4, 8192), ops.floats(32), ops.floats(32), ops.floats(128), key_heads=16)
+ops.gated_delta(ops.empty(1, 3421, 12352), rule)
 print(json.dumps(list({(k.src.fn.module.split("gpu.")[1], k.metadata.shared) for k in compiled})))

@@ -40,7 +40,7 @@ def test_kernels_compile_and_fit(name):
     ]
     kernels = json.loads(subprocess.run(command, env=environment, stdout=subprocess.PIPE, check=True).stdout)
 
-    expected = {"patchify", "matmul", "joins", "attention", "flow", "pixels"}
+    expected = {"patchify", "matmul", "joins", "attention", "flow", "pixels", "delta"}
     if name == "H100" and triton.__version__.startswith(GLUON_RELEASE):
         expected |= {f"hopper.{module}" for module in ("attention", "registers", "resident", "streaming")}
     assert {module for module, _ in kernels} == expected

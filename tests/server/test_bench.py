@@ -26,7 +26,6 @@ def test_json_has_every_figure():
     assert list(figures["stages"]) == ["vision", "language", "action", "total"]
     assert list(figures["ladder_ms"]) == ["eager"]
     assert list(figures["batch_ms"]) == ["1", "2", "3"]
-    assert figures["samples_per_s"] == pytest.approx(3e3 / figures["batch_ms"]["3"])
 
 
 def test_report_calls_the_boards_floors_estimates():

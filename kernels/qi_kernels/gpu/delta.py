@@ -1,4 +1,4 @@
-"""Gated DeltaNet in two kernels: all that a chunk can do alone, then a walk along the chunks."""
+"""Gated DeltaNet. Only `walk` goes along the chunks, so the other three kernels do all that they can."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -9,6 +9,7 @@ from torch import Tensor
 
 from qi_kernels import delta
 from qi_kernels.gpu.dependent import await_inputs, release_next
+from qi_kernels.gpu.epilogue import zeros
 
 EPSILON = tl.constexpr(delta.EPSILON)
 
@@ -27,20 +28,28 @@ class DeltaSizes:
 
 
 class Chunks(NamedTuple):
-    """Each is [batch, heads, chunks, ...]. With M the matrix at a chunk's start, its corrections are
-    C = targets - keys @ M, its answers queries @ M + scores @ C, and M becomes kept * M + writers.T @ C."""
+    """Each is [batch, heads or key heads, chunks, tokens of a chunk, ...]. Padding is zero."""
 
     queries: Tensor
     keys: Tensor
-    writers: Tensor
     targets: Tensor
+    """The values, a name that Triton keeps for itself."""
+    solvers: Tensor
+    """From the tokens' errors under the matrix at the chunk's start, to their corrections of it."""
     scores: Tensor
-    kept: Tensor
+    """From the corrections to what they add to the answers."""
+    faded: Tensor
+    """The logarithm of what is left of that matrix."""
 
 
 @triton.jit
-def _tile(pointer, index, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
-    return pointer + (index * ROWS + tl.arange(0, ROWS)[:, None]) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+def _tile(pointer, index, ROWS: tl.constexpr, WIDTH: tl.constexpr, COLUMNS: tl.constexpr):
+    return pointer + (index * ROWS + tl.arange(0, ROWS)[:, None]) * WIDTH + tl.arange(0, COLUMNS)[None, :]
+
+
+@triton.jit
+def _index(head, HEADS: tl.constexpr):
+    return (tl.program_id(2) * HEADS + head) * tl.num_programs(1) + tl.program_id(1)
 
 
 @triton.jit
@@ -49,22 +58,51 @@ def _dot(left, right, total=None):
 
 
 @triton.jit
+def _silu(x):
+    return tl.fdiv(x, 1 + tl.exp(-x))
+
+
+@triton.jit
 def _convolved(x, recent, taps, token, live, start, DIM: tl.constexpr, S: tl.constexpr):
-    channel = start + tl.arange(0, DIM)[None, :]
     TAPS: tl.constexpr = S.taps
-    total = tl.zeros((token.shape[0], DIM), tl.float32)
+    channel, total = start + tl.arange(0, DIM)[None, :], zeros(token.shape[0], DIM)
     for tap in tl.static_range(TAPS):
-        source = token + (tap + 1 - S.taps)
+        source = token + (tap + 1 - TAPS)
         inputs = tl.load(x + source * S.width + channel, live & (source >= 0), 0.0)
         if recent is not None:
             inputs += tl.load(recent + (token + tap) * S.channels + channel, live & (source < 0), 0.0)
         total += inputs * tl.load(taps + tap * S.channels + channel)
-    return tl.fdiv(total, 1 + tl.exp(-total))
+    return _silu(total)
 
 
-@triton.jit
-def _unit(vectors):
-    return vectors * tl.rsqrt(tl.sum(vectors * vectors, 1) + EPSILON)[:, None]
+@triton.jit(do_not_specialize=["tokens"])
+def convolve(x, recent, lengths, taps, chunks, tokens, S: tl.constexpr, DEPENDENT: tl.constexpr):
+    """A chunk of one head's queries, keys or values."""
+    release_next(DEPENDENT)
+    CHUNK: tl.constexpr = S.chunk
+    KEYS: tl.constexpr = S.key_dim
+    VALUES: tl.constexpr = S.value_dim
+    part, request = tl.program_id(0), tl.program_id(2)
+    token = tl.program_id(1) * CHUNK + tl.arange(0, CHUNK)[:, None]
+    x += request * tokens * S.width
+    if recent is not None:
+        recent += request * (S.taps - 1) * S.channels
+    await_inputs(DEPENDENT)
+    live = token < (tokens if lengths is None else tl.load(lengths + request))
+    if part < 2 * S.key_heads:
+        vectors = _convolved(x, recent, taps, token, live, part * KEYS, KEYS, S)
+        factors = tl.rsqrt(tl.sum(vectors * vectors, 1) + EPSILON) * tl.where(
+            part < S.key_heads, KEYS**-0.5, 1.0
+        )
+        home = chunks.queries if part < S.key_heads else chunks.keys
+        tl.store(
+            _tile(home, _index(part % S.key_heads, S.key_heads), CHUNK, KEYS, KEYS),
+            vectors * factors[:, None],
+        )
+    else:
+        head = part - 2 * S.key_heads
+        targets = _convolved(x, recent, taps, token, live, 2 * S.key_heads * KEYS + head * VALUES, VALUES, S)
+        tl.store(_tile(chunks.targets, _index(head, S.heads), CHUNK, VALUES, VALUES), targets)
 
 
 @triton.jit
@@ -83,76 +121,81 @@ def _inverse(lower, row, column):
 
 
 @triton.jit(do_not_specialize=["tokens"])
-def prepare(
-    x, recent, lengths, taps, rates, biases, chunks, tokens, S: tl.constexpr, DEPENDENT: tl.constexpr
-):
+def solve(x, lengths, rates, biases, chunks, tokens, S: tl.constexpr, DEPENDENT: tl.constexpr):
+    release_next(DEPENDENT)
+    CHUNK: tl.constexpr = S.chunk
+    KEYS: tl.constexpr = S.key_dim
+    head, request, place = tl.program_id(0), tl.program_id(2), tl.arange(0, CHUNK)
+    index, shared = _index(head, S.heads), _index(head // (S.heads // S.key_heads), S.key_heads)
+    token, row, column = tl.program_id(1) * CHUNK + place, place[:, None], place[None, :]
+    await_inputs(DEPENDENT)
+    q = tl.load(_tile(chunks.queries, shared, CHUNK, KEYS, KEYS))
+    k = tl.load(_tile(chunks.keys, shared, CHUNK, KEYS, KEYS))
+    live = token < (tokens if lengths is None else tl.load(lengths + request))
+    numbers = x + (request * tokens + token) * S.width + (S.channels + S.heads * S.value_dim + head)
+    strength = tl.sigmoid(tl.load(numbers, live, 0.0).to(tl.float32))
+    fade = tl.load(numbers + S.heads, live, 0.0) + tl.load(biases + head)
+    softplus = tl.maximum(fade, 0.0) + tl.log(1 + tl.exp(-tl.abs(fade)))
+    faded = tl.cumsum(tl.where(live, -tl.load(rates + head) * softplus, 0.0))
+    tl.store(chunks.faded + index * CHUNK + place, faded)
+
+    kept = tl.where(row >= column, tl.exp(faded[:, None] - faded[None, :]), 0.0)
+    tl.store(_tile(chunks.scores, index, CHUNK, CHUNK, CHUNK), _dot(q, k.T) * kept)
+    overlaps = (_dot(k, k.T) * kept * strength[:, None]).to(k.dtype)
+    tl.store(
+        _tile(chunks.solvers, index, CHUNK, CHUNK, CHUNK), _inverse(overlaps, row, column) * strength[None, :]
+    )
+
+
+@triton.jit(do_not_specialize=["count"])
+def walk(
+    chunks, matrices, answers, count,
+    RESUMES: tl.constexpr, COLUMNS: tl.constexpr, S: tl.constexpr, DEPENDENT: tl.constexpr,
+):  # fmt: skip
+    """Some columns of a head's matrix. All is transposed, so a product stays in registers for the next."""
     release_next(DEPENDENT)
     CHUNK: tl.constexpr = S.chunk
     KEYS: tl.constexpr = S.key_dim
     VALUES: tl.constexpr = S.value_dim
-    DTYPE: tl.constexpr = chunks.keys.dtype.element_ty
-    head, chunk, request = tl.program_id(0), tl.program_id(1), tl.program_id(2)
-    index = (request * S.heads + head) * tl.num_programs(1) + chunk
-    row, column = tl.arange(0, CHUNK)[:, None], tl.arange(0, CHUNK)[None, :]
-    x += request * tokens * S.width
-    if recent is not None:
-        recent += request * (S.taps - 1) * S.channels
+    start, lane, place = tl.program_id(0) * COLUMNS, tl.program_id(1), tl.arange(0, CHUNK)[None, :]
     await_inputs(DEPENDENT)
-    end, line = tokens if lengths is None else tl.load(lengths + request), chunk * CHUNK + tl.arange(0, CHUNK)
-    numbers = x + line * S.width + (S.channels + S.heads * VALUES + head)
-    strength = tl.where(line < end, tl.sigmoid(tl.load(numbers, line < end, 0.0).to(tl.float32)), 0.0)
-    fade = tl.load(numbers + S.heads, line < end, 0.0) + tl.load(biases + head)
-    softplus = tl.maximum(fade, 0.0) + tl.log(1 + tl.exp(-tl.abs(fade)))
-    fade = tl.where(line < end, -tl.load(rates + head) * softplus, 0.0)
-    faded, last = tl.cumsum(fade), tl.sum(fade)
-    tl.store(chunks.kept + index, tl.exp(last))
-
-    token, key_head = line[:, None], head // (S.heads // S.key_heads)
-    k = _unit(_convolved(x, recent, taps, token, token < end, (S.key_heads + key_head) * KEYS, KEYS, S))
-    tl.store(_tile(chunks.writers, index, CHUNK, KEYS), k * tl.exp(last - faded)[:, None])
-    k = k.to(DTYPE)
-    q = _unit(_convolved(x, recent, taps, token, token < end, key_head * KEYS, KEYS, S)) * KEYS**-0.5
-    tl.store(_tile(chunks.queries, index, CHUNK, KEYS), q * tl.exp(faded)[:, None])
-    kept = tl.where(row >= column, tl.exp(faded[:, None] - faded[None, :]), 0.0)
-    tl.store(_tile(chunks.scores, index, CHUNK, CHUNK), _dot(q.to(DTYPE), k.T) * kept)
-
-    overlaps = (_dot(k, k.T) * kept * strength[:, None]).to(DTYPE)
-    solver = _inverse(overlaps, row, column) * strength[None, :]
-    tl.store(_tile(chunks.keys, index, CHUNK, KEYS), _dot((solver * tl.exp(faded)[None, :]).to(DTYPE), k))
-    v = _convolved(x, recent, taps, token, token < end, 2 * S.key_heads * KEYS + head * VALUES, VALUES, S)
-    tl.store(_tile(chunks.targets, index, CHUNK, VALUES), _dot(solver.to(DTYPE), v.to(DTYPE)))
+    matrix = (
+        tl.load(_tile(matrices + start, lane, KEYS, VALUES, COLUMNS)).T if RESUMES else zeros(COLUMNS, KEYS)
+    )
+    fades = chunks.faded + lane * count * CHUNK
+    faded, last = tl.load(fades + place), tl.load(fades + CHUNK - 1)
+    for chunk in range(count):
+        index, shared = lane * count + chunk, lane // (S.heads // S.key_heads) * count + chunk
+        following = fades + tl.minimum(chunk + 1, count - 1) * CHUNK
+        next_faded, next_last = tl.load(following + place), tl.load(following + CHUNK - 1)
+        k = tl.load(_tile(chunks.keys, shared, CHUNK, KEYS, KEYS))
+        solver = tl.load(_tile(chunks.solvers, index, CHUNK, CHUNK, CHUNK)).T
+        rounded, left = matrix.to(k.dtype), tl.exp(faded)
+        corrections = _dot(tl.load(_tile(chunks.targets + start, index, CHUNK, VALUES, COLUMNS)).T, solver)
+        corrections = _dot((_dot(rounded, k.T) * -left).to(k.dtype), solver, corrections)
+        found = _dot(rounded, tl.load(_tile(chunks.queries, shared, CHUNK, KEYS, KEYS)).T) * left
+        found = _dot(
+            corrections.to(k.dtype), tl.load(_tile(chunks.scores, index, CHUNK, CHUNK, CHUNK)).T, found
+        )
+        matrix = _dot((corrections * tl.exp(last - faded)).to(k.dtype), k, matrix * tl.exp(last))
+        tl.store(_tile(answers + start, index, CHUNK, VALUES, COLUMNS), found.to(k.dtype).T)
+        faded, last = next_faded, next_last
+    if matrices is not None:
+        tl.store(_tile(matrices + start, lane, KEYS, VALUES, COLUMNS), matrix.T)
 
 
 @triton.jit(do_not_specialize=["tokens"])
-def walk(
-    x, scale, chunks, matrices, out, tokens, RESUMES: tl.constexpr, S: tl.constexpr, DEPENDENT: tl.constexpr
-):  # fmt: skip
-    """All is transposed, so that what one product makes stays in registers for the next."""
+def gate(x, scale, answers, out, tokens, S: tl.constexpr, DEPENDENT: tl.constexpr):
     release_next(DEPENDENT)
     CHUNK: tl.constexpr = S.chunk
-    KEYS: tl.constexpr = S.key_dim
     VALUES: tl.constexpr = S.value_dim
-    DTYPE: tl.constexpr = chunks.keys.dtype.element_ty
-    head, request, count = tl.program_id(0), tl.program_id(1), tl.cdiv(tokens, CHUNK)
-    lane, dims = request * S.heads + head, tl.arange(0, VALUES)[None, :]
+    head, dims = tl.program_id(0), tl.arange(0, VALUES)[None, :]
+    token = tl.program_id(1) * CHUNK + tl.arange(0, CHUNK)[:, None]
+    rows, columns = tl.program_id(2) * tokens + token, head * VALUES + dims
     await_inputs(DEPENDENT)
-    matrix = (
-        tl.load(_tile(matrices, lane, KEYS, VALUES)).T if RESUMES else tl.zeros((VALUES, KEYS), tl.float32)
+    found = tl.load(_tile(answers, _index(head, S.heads), CHUNK, VALUES, VALUES)).to(tl.float32)
+    gates = tl.load(x + rows * S.width + S.channels + columns, token < tokens, 0.0).to(tl.float32)
+    normed = (
+        found * tl.rsqrt(tl.sum(found * found, 1) * (1 / VALUES) + EPSILON)[:, None] * tl.load(scale + dims)
     )
-    for chunk in range(count):
-        index, token = lane * count + chunk, chunk * CHUNK + tl.arange(0, CHUNK)[:, None]
-        rows, columns = request * tokens + token, head * VALUES + dims
-        targets, kept = tl.load(_tile(chunks.targets, index, CHUNK, VALUES)), tl.load(chunks.kept + index)
-        gates = tl.load(x + rows * S.width + S.channels + columns, token < tokens, 0.0)
-        rounded = matrix.to(DTYPE)
-        expected = _dot(rounded, tl.load(_tile(chunks.keys, index, CHUNK, KEYS)).T)
-        answers = _dot(rounded, tl.load(_tile(chunks.queries, index, CHUNK, KEYS)).T)
-        corrections = (targets.T - expected).to(DTYPE)
-        answers = _dot(corrections, tl.load(_tile(chunks.scores, index, CHUNK, CHUNK)).T, answers).T
-        matrix = _dot(corrections, tl.load(_tile(chunks.writers, index, CHUNK, KEYS)), matrix * kept)
-        factors = tl.rsqrt(tl.sum(answers * answers, 1) * (1 / VALUES) + EPSILON)[:, None]
-        gates = gates.to(tl.float32)
-        gated = answers * factors * tl.load(scale + dims) * tl.fdiv(gates, 1 + tl.exp(-gates))
-        tl.store(out + rows * (S.heads * VALUES) + columns, gated, token < tokens)
-    if matrices is not None:
-        tl.store(_tile(matrices, lane, KEYS, VALUES), matrix.T)
+    tl.store(out + rows * (S.heads * VALUES) + columns, normed * _silu(gates), token < tokens)

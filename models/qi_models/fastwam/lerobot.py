@@ -12,7 +12,7 @@ from qi_models.fastwam.parts import UMT5, WAN, Parts, find_parts
 from qi_models.fastwam.processor import TEMPLATE, FastWamProcessor
 from qi_models.fastwam.tensors import Sizes, canonical_names, check_sizes
 from qi_models.fastwam.video import VideoPlan, draw_noise
-from qi_models.files import Stored, read_json
+from qi_models.files import Stored, UsualEpsilon, read_json
 from qi_models.interface import Camera, Options, Signature
 from qi_models.lerobot import ACTION, STATE, Feature, Pipeline
 from qi_models.robot import Count, Tile, read_robot
@@ -25,7 +25,7 @@ Shift = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 
 class Dit(Stored):
     attn_head_dim: Annotated[Count, Field(multiple_of=2)]
-    eps: Annotated[float, Field(ge=1e-6, le=1e-6)]
+    eps: UsualEpsilon
 
 
 class VideoDit(Dit):

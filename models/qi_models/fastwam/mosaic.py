@@ -12,7 +12,7 @@ from qi_kernels.frames import MAX_TABLE_BYTES, Canvas, Frame
 from qi_models.errors import LoadError, RequestError
 from qi_models.fastwam.tensors import TOKEN_PIXELS
 from qi_models.interface import Image
-from qi_models.resize import pillow_bilinear
+from qi_models.resize import as_pixels, pillow_bilinear
 from qi_models.robot import Tile
 
 PATCH = 16
@@ -57,11 +57,8 @@ class Mosaic:
         return picture
 
     def frame(self, image: Image, tile: Tile) -> Frame:
-        if image.dtype.kind == "f":
-            image = (255 * image).astype(np.uint8) if self.quantized else image.astype(np.float32, copy=False)
-        return Frame(
-            image, _filters(image.shape[:2], (tile.height, tile.width), self.canvas.side, self.crops)
-        )
+        filters = _filters(image.shape[:2], (tile.height, tile.width), self.canvas.side, self.crops)
+        return Frame(as_pixels(image, self.quantized), filters)
 
 
 @lru_cache(maxsize=32)

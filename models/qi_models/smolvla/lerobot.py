@@ -9,7 +9,7 @@ from pydantic import Field
 from qi_kernels.frames import Canvas
 from qi_models import lerobot, peft
 from qi_models.errors import LoadError
-from qi_models.files import Stored, read_json
+from qi_models.files import Stored, UsualEpsilon, read_json
 from qi_models.interface import Floats, Options
 from qi_models.layers.decoder import Style
 from qi_models.lerobot import TOKENIZE, Period, Tokenizing
@@ -40,7 +40,7 @@ class Config(lerobot.PolicyConfig):
 class Vision(Stored):
     num_attention_heads: Count = 16
     hidden_act: Literal["gelu_pytorch_tanh"] = "gelu_pytorch_tanh"
-    layer_norm_eps: Annotated[float, Field(ge=1e-6, le=1e-6)] = 1e-6
+    layer_norm_eps: UsualEpsilon = 1e-6
 
 
 class Text(Stored):
