@@ -3,7 +3,9 @@
 python -m scripts.bare_bridge SECONDS HORIZON ros.toml
 """
 
+import signal
 import sys
+import threading
 import time
 from pathlib import Path
 from types import SimpleNamespace
@@ -23,8 +25,9 @@ def main(seconds, horizon, config):
     tasks, writer = node.reader(config.task, String, 1), node.writer(topic, JointTrajectory)
     plan = trajectory(0, names, "positions", np.zeros((horizon, len(names))), config.rate_hz)
     due, ready, taken = time.monotonic(), None, 0
-    while True:
-        time.sleep(max(0, (due := due + 1 / config.rate_hz) - time.monotonic()))
+    stop = threading.Event()
+    signal.signal(signal.SIGTERM, lambda *_: stop.set())  # Killed, it would stay in DDS's lists for seconds.
+    while not stop.wait((due := due + 1 / config.rate_hz) - time.monotonic()):
         for task in tasks.take(1):
             print(f"The task is now {getattr(task, 'data', '')!r}", file=sys.stderr, flush=True)
         if (taken := taken + sum(len(sensor.take(1)) for sensor in sensors)) == len(sensors):
