@@ -21,6 +21,7 @@ def attend(
     reach: Reach,
     settled: bool = False,
     epsilon: float = 0,
+    gates: Tensor | None = None,
 ) -> Tensor:
     batch, tokens, count, dim = q.shape
     keys, key_heads = k.shape[1:3]
@@ -45,13 +46,15 @@ def attend(
         ops.launch(attention.attention, grid, *arguments, num_warps=tactic.warps, num_stages=tactic.stages)
     else:
         hopper().attend(ops.launch, grid, tactic, q, k, v, partials, *rest)
-    return partials.flatten(2) if log_totals is None else _join(ops, partials, log_totals, heads)
+    if log_totals is not None:
+        return _join(ops, partials, log_totals, gates, heads)
+    return partials.flatten(2) if gates is None else partials.flatten(2) * gates
 
 
-def _join(ops: Dispatch, partials: Tensor, log_totals: Tensor, heads: Heads) -> Tensor:
+def _join(ops: Dispatch, partials: Tensor, log_totals: Tensor, gates: Tensor | None, heads: Heads) -> Tensor:
     batch, tokens, count, splits, dim = partials.shape
     out, rows = ops.empty(batch, tokens, count * dim), batch * tokens * count
     block = 1 if rows < 256 else 2 if rows < 1024 else 8
     sizes = (heads, splits, block, ops.gpu.dependent_launch)
-    ops.launch(attention.join_splits, (cdiv(rows, block),), partials, log_totals, out, rows, *sizes)
+    ops.launch(attention.join_splits, (cdiv(rows, block),), partials, log_totals, gates, out, rows, *sizes)
     return out

@@ -66,7 +66,7 @@ def _delta(site: Site, gpu: Gpu) -> list[Tactic]:
     """`rows` is the chunk, and `columns` counts those of a head's matrix."""
     if site.rows <= 16 or site.input_bytes == 4:
         return [Tactic("portable", 16, 32, stages=1)]
-    tiles = [(64, 64, 3), (64, 32, 3), (32, 64, 3)] if gpu.shared_bytes > 2**17 else [(32, 64, 3)]
+    tiles = [(32, 64, 3), (32, 64, 6), (64, 64, 3)] if gpu.shared_bytes > 2**17 else [(32, 64, 3)]
     return [Tactic("portable", chunk, columns, stages=stages) for chunk, columns, stages in tiles]
 
 
@@ -80,14 +80,12 @@ def _attention(site: Site, gpu: Gpu, hopper: bool) -> list[Tactic]:
     tiles = cdiv(site.rows * site.shared, 64) * site.key_heads
     if site.rows <= FEW_ROWS and site.shared > 1 and tiles * site.depth > CROWDED_KEYS:
         splits = max(1, min(gpu.sms // tiles, site.depth // 128))
-        found = [streaming(64, 2, splits=splits), streaming(64, 2, rows=128, splits=2 * splits)]
-        found += [streaming(64, 2, splits=cdiv(splits, 2)), streaming(128, 1)]
+        found = [streaming(64, 2, splits=splits), streaming(64, 3, splits=splits), streaming(128, 1)]
         return found if hopper else [portable(64, 32, 2, splits=splits), portable(16, 32, 2)]
     if hopper and site.rows > 128 and tiles >= CROWDED_TILES:
         if site.width > 128:
             return [streaming(64, 2), streaming(64, 2, rows=128)]
-        found = [portable(128, 64, 3, warps=8), portable(128, 128, 2, warps=8), portable(128, 64, 3)]
-        return [*found, streaming(64, 2), streaming(128, 2)]
+        return [portable(128, 64, 3, warps=8), streaming(64, 2), streaming(128, 2)]
     if site.rows <= FEW_ROWS and site.shared > 1:
         if not hopper:
             rows = 16 if site.rows <= 16 else 64

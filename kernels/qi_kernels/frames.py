@@ -4,6 +4,7 @@ The buffer starts with a row of int32 fields for each frame. Each frame's filter
 """
 
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -16,6 +17,9 @@ MAX_FRAME_BYTES = 3840 * 2160 * 3
 MAX_TABLE_BYTES = 2**18
 HEADER_BYTES = 1024
 ALIGNMENT = 64
+SHARED_COPY_BYTES = 8 * 10**6
+"""One core takes so long to copy more that waking others pays."""
+_COPIERS = ThreadPoolExecutor(4, "qi-copy")
 PRECISION_BITS = 22
 """The fixed point in which Pillow filters 8-bit images."""
 
@@ -83,8 +87,8 @@ class FrameWriter:
             # These keep the filters alive, so that their ids stay theirs.
             self._stored = [Frame(self._lay_out(*each), each[1].filters) for each in enumerate(frames)]
             self._formats = formats
-        for stored, frame in zip(self._stored, frames, strict=True):
-            stored.pixels[...] = frame.pixels
+        each = _COPIERS.map if self._end > SHARED_COPY_BYTES else map
+        list(each(_copy, self._stored, frames))
         return self._end
 
     def _lay_out(self, index: int, frame: Frame) -> NDArray[Any]:
@@ -105,6 +109,10 @@ class FrameWriter:
     def _reserve(self, like: NDArray[Any]) -> tuple[int, NDArray[Any]]:
         start, self._end = self._end, _round_up(self._end + like.nbytes, ALIGNMENT)
         return start // like.itemsize, np.ndarray(like.shape, like.dtype, self._buffer, start)
+
+
+def _copy(stored: Frame, frame: Frame) -> None:
+    stored.pixels[...] = frame.pixels
 
 
 def resize(buffer: Tensor, index: int, canvas: Canvas) -> Tensor:

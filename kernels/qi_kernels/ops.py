@@ -216,6 +216,11 @@ class Ops:
             k, v = (t.repeat_interleave(q.shape[1] // t.shape[1], 1) for t in (k, v))
         return F.scaled_dot_product_attention(q, k, v, mask, enable_gqa=True).transpose(1, 2).flatten(2)
 
+    def attend_gated(
+        self, q: Tensor, k: Tensor, v: Tensor, gates: Tensor, seen: Span, causal: Span | None = None
+    ) -> Tensor:
+        return self.attend(q, k, v, seen, causal=causal) * gates
+
     def add_linear_centered(
         self,
         residual: Tensor | None,

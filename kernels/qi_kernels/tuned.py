@@ -117,9 +117,12 @@ class TunedOps(Dispatch):
     ) -> Tensor:
         if len(q) > (most := MAX_GRID_DEPTH // k.shape[2]) and seen is None:
             return torch.cat([*map(self.attend, q.split(most), k.split(most), v.split(most))])
-        (starts, offset), (own_starts, own_offset) = seen or (None, k.shape[1]), causal or (None, 0)
-        reach = Reach(q.shape[1], offset, lead, own_offset)
-        return attend(self, q, k, v, Sight(starts, own_starts), reach, settled=starts is self._pass_starts)
+        return self._attend(q, k, v, seen, lead, causal)
+
+    def attend_gated(
+        self, q: Tensor, k: Tensor, v: Tensor, gates: Tensor, seen: Span, causal: Span | None = None
+    ) -> Tensor:
+        return self._attend(q, k, v, seen, 0, causal, gates)
 
     def attend_counted(self, q: Stream, k: Tensor, v: Tensor, log_counts: Tensor) -> Tensor:
         queries, sight = (
@@ -153,6 +156,14 @@ class TunedOps(Dispatch):
         sizes = (width, next_power_of_2(width), self.gpu.dependent_launch)
         self.launch(flow.flow_step, (pull.numel(),), *inputs, *outs, *sizes, num_warps=1)
         return outs
+
+    def _attend(
+        self, q: Tensor, k: Tensor, v: Tensor, seen: Span | None, lead: int, causal: Span | None,
+        gates: Tensor | None = None,
+    ) -> Tensor:  # fmt: skip
+        (starts, offset), (own_starts, own_offset) = seen or (None, k.shape[1]), causal or (None, 0)
+        sight, reach = Sight(starts, own_starts), Reach(q.shape[1], offset, lead, own_offset)
+        return attend(self, q, k, v, sight, reach, settled=starts is self._pass_starts, gates=gates)
 
     def _pixels(self, x: Tensor, *operands: Vector | None) -> Tensor:
         out, width = self.empty(*x.shape), x.shape[-1]

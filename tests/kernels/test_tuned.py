@@ -183,6 +183,17 @@ def test_attend(tuned, tokens, heads, key_heads, dim, keys, lengths, lead, causa
     check(tuned, operation)
 
 
+@pytest.mark.parametrize(("tokens", "dim", "keys"), [(9, 16, 70), pytest.param(50, 256, 3400, marks=gpu)])
+def test_attend_gated(tuned, tokens, dim, keys):
+    seen = Span(torch.tensor([keys - tokens - 2], dtype=torch.int32, device=DEVICE), tokens)
+
+    def operation(ops):
+        q, (k, v) = draw(14, 1, tokens, 4, dim).to(ops.dtype), draw(13, 2, 1, keys, 2, dim).to(ops.dtype)
+        return [ops.attend_gated(q, k, v, draw(15, 1, tokens, 4 * dim).to(ops.dtype), seen)]
+
+    check(tuned, operation)
+
+
 @pytest.mark.parametrize(
     ("batch", "tokens", "heads", "dim", "keys"),
     [(2, 20, 3, 96, 80), pytest.param(1, 32, 24, 128, 144, marks=gpu)],

@@ -176,7 +176,7 @@ def attention(
 
 @triton.jit(do_not_specialize=["rows"])
 def join_splits(
-    partials, log_totals, out, rows,
+    partials, log_totals, gates, out, rows,
     H: tl.constexpr, SPLITS: tl.constexpr, ROWS: tl.constexpr, DEPENDENT: tl.constexpr
 ):  # fmt: skip
     """From [rows, splits, dim]. A thread loads all splits of its elements at once, and needs no other."""
@@ -186,6 +186,7 @@ def join_splits(
     partials += row * (SPLITS * H.dim) + dims
     log_totals += row * SPLITS
     await_inputs(DEPENDENT)
+    opening = 1.0 if gates is None else tl.load(gates + row * H.dim + dims, dims < H.dim)
     logs, parts = (), ()
     for split in tl.static_range(SPLITS):
         logs += (tl.load(log_totals + split),)
@@ -197,4 +198,4 @@ def join_splits(
     for split in tl.static_range(SPLITS):
         weight = tl.exp2(logs[split] - peak)
         mixed, total = mixed + weight * parts[split], total + weight
-    tl.store(out + row * H.dim + dims, mixed * (1 / total), dims < H.dim)
+    tl.store(out + row * H.dim + dims, mixed * (1 / total) * opening, dims < H.dim)

@@ -216,7 +216,7 @@ class Qwen35:
             joined = ops.linear(stream, mixer.joined)
             return ops.gated_delta(joined, mixer.rule, run.past.memories.get(index), run.lengths)
         q, k, v = self._project(index, mixer, stream, run)
-        return ops.attend(q, k, v, run.place, causal=run.place) * ops.linear(stream, mixer.gate, "sigmoid")
+        return ops.attend_gated(q, k, v, ops.linear(stream, mixer.gate, "sigmoid"), run.place, run.place)
 
     def _project(self, index: int, mixer: Attention, stream: Stream, run: Pass) -> tuple[Tensor, ...]:
         cache = run.past.keys[self.config.attending.index(index)]

@@ -60,8 +60,8 @@ class FastNetwork:
 
         self.output = torch.zeros(load.batch, rows, 1 + LOGITS, device=ops.device)
         self.finished = torch.zeros(1, dtype=torch.bool, device=ops.device)
-        counts = torch.zeros(2, load.batch, 1, dtype=torch.int64, device=ops.device)
-        self.progress = Progress(self.output, *counts, counts[0].bool())
+        written, token = torch.zeros(2, load.batch, 1, dtype=torch.int64, device=ops.device)
+        self.progress = Progress(self.output, written, token, written.bool())
 
     def stages(self, inputs: Mapping[str, Tensor], variant: Variant, brief: bool = False) -> dict[str, Stage]:
         depth, length = BRIEF_DEPTH if brief else None, inputs["prefix_length"]
@@ -83,7 +83,10 @@ class FastNetwork:
             return logits if brief else progress.output
 
         def token(_: Tensor) -> Tensor:
-            start, cache = (length + progress.written[:, 0] - 1).int(), caches[:, :, : self._positions(variant)]
+            start, cache = (
+                (length + progress.written[:, 0] - 1).int(),
+                caches[:, :, : self._positions(variant)],
+            )
             context = Context(cache, self.later_angles, Span(start), Span(start, 1))
             stream = self.language.enter(self.inputs.read(progress.token))
             logits = self._logits(self.language(stream, context, depth))

@@ -77,7 +77,7 @@ class Planner:
             cache, qkv = keys[index // expert.layers_per_kv], layer.qkv.at(moment)
             q = ops.rotary_qkv(stream, qkv, self.angles, cache, place, layer.head_scales, epsilon)
             (k, v), opening = cache.chunk(2, 2), ops.linear(stream, layer.gate.at(moment), "sigmoid")
-            mixed = ops.attend(q, k, v, seen) * opening
+            mixed = ops.attend_gated(q, k, v, opening, seen)
             scale, first, second = (pick(table, moment) for table in (scales[1], *gates))
             stream = ops.add_linear(stream.values, mixed, layer.out, scale, first, epsilon)
             hidden = ops.gated_linear(stream, layer.gate_up.at(moment), "silu")
