@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 from typer import Option
 
+from qi_server import options
 from qi_server.commands.bench import bench
 from qi_server.commands.doctor import doctor
 from qi_server.commands.eval import evaluate
@@ -14,32 +15,6 @@ from qi_server.commands.export import export
 from qi_server.commands.inspect import inspect
 from qi_server.commands.ros import ros
 from qi_server.commands.verify import verify
-from qi_server.options import (
-    ActionTokenizer,
-    AsJson,
-    BaseModel,
-    Config,
-    Device,
-    DitCache,
-    Embodiment,
-    Guidance,
-    GuidanceParallel,
-    Kernels,
-    LeRobotVersion,
-    Model,
-    Planner,
-    Precision,
-    Preset,
-    PromptFormat,
-    Shift,
-    Statistics,
-    Steps,
-    TensorParallel,
-    Tokenizer,
-    Variant,
-    WarmStart,
-    command,
-)
 
 app = typer.Typer(
     help="A real-time policy server for robots.",
@@ -50,9 +25,10 @@ app = typer.Typer(
 
 
 @app.command()
+@options.with_checkpoint_flags
 def serve(
-    model: Model,
-    config: Config = None,
+    model: options.Model,
+    config: options.Config = None,
     host: Annotated[str | None, Option(help="The address to bind. The default is 127.0.0.1.")] = None,
     port: Annotated[int | None, Option(help="The default is 8000; 0 takes a free one.")] = None,
     rest_port: Annotated[int | None, Option(help="Also serve REST, on this port.")] = None,
@@ -67,11 +43,9 @@ def serve(
     allow_unauthenticated: Annotated[
         bool | None, Option("--allow-unauthenticated", help="Serve beyond loopback without QI_API_KEY.")
     ] = None,
-    preset: Preset = None,
-    tokenizer: Tokenizer = None,
-    device: Device = None,
-    precision: Precision = None,
-    steps: Steps = None,
+    device: options.Device = None,
+    precision: options.Precision = None,
+    steps: options.Steps = None,
     max_batch: Annotated[
         int | None, Option(help="Run up to so many waiting requests together. The default is 1.")
     ] = None,
@@ -79,20 +53,10 @@ def serve(
         list[str] | None,
         Option("--optional-camera", help="A camera that observations may leave out. Repeatable."),
     ] = None,
-    lerobot_version: LeRobotVersion = None,
-    statistics: Statistics = None,
-    base_model: BaseModel = None,
-    embodiment: Embodiment = None,
-    action_tokenizer: ActionTokenizer = None,
-    variant: Variant = None,
-    shift: Shift = None,
-    planner: Planner = None,
-    guidance: Guidance = None,
-    prompt_format: PromptFormat = None,
-    guidance_parallel: GuidanceParallel = None,
-    tensor_parallel: TensorParallel = None,
-    dit_cache: DitCache = None,
-    warm_start: WarmStart = None,
+    guidance_parallel: options.GuidanceParallel = None,
+    tensor_parallel: options.TensorParallel = None,
+    dit_cache: options.DitCache = None,
+    warm_start: options.WarmStart = None,
     predict_frames: Annotated[
         bool | None, Option("--predict-frames", help="Load what a world model needs to send future frames.")
     ] = None,
@@ -104,19 +68,20 @@ def serve(
         list[str] | None,
         Option("--onnx-provider", help="For an export: ONNX Runtime's execution provider. Repeatable."),
     ] = None,
-    kernels: Kernels = None,
+    kernels: options.Kernels = None,
     self_check: Annotated[
         bool | None,
         Option("--self-check/--no-self-check", help="Check the actions at start-up. On by default."),
     ] = None,
     record: Annotated[Path | None, Option(help="A folder in which to keep the latest calls.")] = None,
+    **checkpoint: object,
 ) -> None:
     """Serve a model over WebSocket."""
-    flags = dict(locals())
+    flags = dict(locals()) | checkpoint
     from qi_server.daemon import run_daemon
     from qi_server.settings import read_settings
 
-    with command():
+    with options.command():
         run_daemon(model, read_settings(config, flags))
 
 
@@ -126,11 +91,11 @@ app.command("eval")(evaluate)
 
 
 @app.command()
-def models(as_json: AsJson = False) -> None:
+def models(as_json: options.AsJson = False) -> None:
     """List the model families."""
     from qi_models.registry import families
 
-    with command():
+    with options.command():
         found = families().values()
     rows = [{"name": f.name, "summary": f.summary, "shapes": list(f.shapes)} for f in found]
     lines = (f"{f.name}: {f.summary}\n    shapes for qi bench: {', '.join(f.shapes)}" for f in found)
@@ -146,7 +111,7 @@ def demo(
     """Serve the built-in policy, drive it with a client, and print what happened."""
     from qi_server.demo import run_demo, run_frames_demo
 
-    with command():
+    with options.command():
         if gif:
             run_frames_demo(gif)
         else:

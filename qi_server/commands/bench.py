@@ -12,23 +12,14 @@ from typer import Option
 from qi_server import options
 
 
+@options.with_checkpoint_flags
 def bench(
     model: options.Model,
     shape: Annotated[str | None, Option(help="A workload for a random model; see `qi models`.")] = None,
     config: options.Config = None,
-    preset: options.Preset = None,
-    tokenizer: options.Tokenizer = None,
     device: options.Device = None,
     precision: options.Precision = None,
     steps: options.Steps = None,
-    lerobot_version: options.LeRobotVersion = None,
-    statistics: options.Statistics = None,
-    base_model: options.BaseModel = None,
-    embodiment: options.Embodiment = None,
-    action_tokenizer: options.ActionTokenizer = None,
-    variant: options.Variant = None,
-    shift: options.Shift = None,
-    planner: options.Planner = None,
     dit_cache: options.DitCache = None,
     kernels: options.Kernels = None,
     sms: Annotated[int | None, Option(help="Use only this many SMs, as a stand-in for a Jetson.")] = None,
@@ -41,9 +32,10 @@ def bench(
         bool, Option("--ladder", help="Also time plain torch, eagerly and as a graph.")
     ] = False,
     as_json: options.AsJson = False,
+    **checkpoint: object,
 ) -> None:
     """Time a model, from frames in host memory to actions in host memory."""
-    flags = dict(locals()) | {"max_batch": batch}
+    flags = dict(locals()) | checkpoint | {"max_batch": batch}
     from qi_server.bench.run import run_bench
     from qi_server.settings import read_settings
 

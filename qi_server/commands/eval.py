@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from qi_server.settings import Settings
 
 
+@options.with_checkpoint_flags
 def evaluate(
     suite: Annotated[str, Argument(help="metaworld, libero (LIBERO-10), or another such as libero_goal.")],
     url: Annotated[str | None, Option(help="A running server, such as ws://127.0.0.1:8000.")] = None,
@@ -40,16 +41,16 @@ def evaluate(
     videos: Annotated[Path | None, Option(help="A folder for an MP4 of each episode.")] = None,
     ca_file: Annotated[Path | None, Option(help="The certificates to trust for wss://.")] = None,
     config: options.Config = None,
-    preset: options.Preset = None,
     device: options.Device = None,
     precision: options.Precision = None,
     steps: options.Steps = None,
     warm_start: options.WarmStart = None,
     dit_cache: options.DitCache = None,
     as_json: options.AsJson = False,
+    **checkpoint: object,
 ) -> None:
     """Drive a simulated robot from a server, and report how often it succeeds."""
-    flags = dict(locals())
+    flags = dict(locals()) | checkpoint
     from qi_server.evaluation.episode import Rules
     from qi_server.evaluation.run import Evaluation
     from qi_server.settings import PolicySettings, read_settings

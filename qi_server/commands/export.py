@@ -11,26 +11,21 @@ from qi_models.extras import needing_extra
 from qi_server import options
 
 
+@options.with_checkpoint_flags
 def export(
     model: options.Model,
     onnx: Annotated[bool, Option("--onnx", help="As ONNX, which is the only format.")] = False,
     out: Annotated[Path, Option(help="A new or empty folder.")] = Path("onnx-export"),
     config: options.Config = None,
-    preset: options.Preset = None,
-    tokenizer: options.Tokenizer = None,
     steps: options.Steps = None,
     optional_cameras: Annotated[
         list[str] | None, Option("--optional-camera", help="As for qi serve.")
     ] = None,
-    lerobot_version: options.LeRobotVersion = None,
-    statistics: options.Statistics = None,
-    base_model: options.BaseModel = None,
-    variant: options.Variant = None,
-    shift: options.Shift = None,
     dit_cache: options.DitCache = None,
+    **checkpoint: object,
 ) -> None:
     """Write a model's network for other runtimes, and check it in ONNX Runtime."""
-    flags = dict(locals())
+    flags = dict(locals()) | checkpoint
     from qi_models.interface import Options
     from qi_server.settings import read_settings
 

@@ -7,31 +7,7 @@ from typing import Annotated
 import typer
 from typer import Option
 
-from qi_server.options import (
-    ActionTokenizer,
-    AsJson,
-    BaseModel,
-    Config,
-    Device,
-    DitCache,
-    Embodiment,
-    Guidance,
-    GuidanceParallel,
-    Kernels,
-    LeRobotVersion,
-    Model,
-    Planner,
-    Precision,
-    Preset,
-    PromptFormat,
-    Shift,
-    Statistics,
-    Steps,
-    TensorParallel,
-    Tokenizer,
-    Variant,
-    command,
-)
+from qi_server import options
 
 
 def _print_script(asked: bool) -> None:
@@ -46,8 +22,9 @@ def _share(value: float | None) -> float | None:
     return value
 
 
+@options.with_checkpoint_flags
 def verify(
-    model: Model,
+    model: options.Model,
     against: Annotated[
         str | None, Option(help="A recording, a --record folder, or the ws:// address of an openpi server.")
     ] = None,
@@ -65,30 +42,18 @@ def verify(
         float | None,
         Option(callback=_share, help="The error allowed, as a share of half a joint's range in training."),
     ] = None,
-    config: Config = None,
-    preset: Preset = None,
-    tokenizer: Tokenizer = None,
-    device: Device = None,
-    precision: Precision = None,
-    steps: Steps = None,
+    config: options.Config = None,
+    device: options.Device = None,
+    precision: options.Precision = None,
+    steps: options.Steps = None,
     optional_cameras: Annotated[
         list[str] | None, Option("--optional-camera", help="As for qi serve. Repeatable.")
     ] = None,
-    lerobot_version: LeRobotVersion = None,
-    statistics: Statistics = None,
-    embodiment: Embodiment = None,
-    action_tokenizer: ActionTokenizer = None,
-    base_model: BaseModel = None,
-    variant: Variant = None,
-    shift: Shift = None,
-    planner: Planner = None,
-    guidance: Guidance = None,
-    prompt_format: PromptFormat = None,
-    guidance_parallel: GuidanceParallel = None,
-    tensor_parallel: TensorParallel = None,
-    dit_cache: DitCache = None,
-    kernels: Kernels = None,
-    as_json: AsJson = False,
+    guidance_parallel: options.GuidanceParallel = None,
+    tensor_parallel: options.TensorParallel = None,
+    dit_cache: options.DitCache = None,
+    kernels: options.Kernels = None,
+    as_json: options.AsJson = False,
     script: Annotated[
         bool,
         Option(
@@ -98,16 +63,17 @@ def verify(
             help="Print the script that records a training stack.",
         ),
     ] = False,
+    **checkpoint: object,
 ) -> None:
     """Check a model's actions on this machine. The status is 1 if they are wrong."""
-    flags = dict(locals())
+    flags = dict(locals()) | checkpoint
     from qi_models.interface import Options
     from qi_models.registry import open_model
     from qi_server.checks import report
     from qi_server.policy import Policy
     from qi_server.settings import read_settings
 
-    with command():
+    with options.command():
         settings = read_settings(config, flags | {"self_check": False})
         policy, every_step = Policy(model, settings), replace(Options.among(settings), dit_cache=False)
         uncached = open_model(model, every_step) if settings.dit_cache else None

@@ -11,7 +11,9 @@ import sys
 import numpy as np
 import psutil
 import pytest
+from typer.testing import CliRunner
 
+from qi_server.cli import app
 from tests.server.live import load, observe, stock_client
 
 QI = (sys.executable, "-m", "qi_server")
@@ -95,3 +97,9 @@ def test_too_little_memory():
 
 def test_models():
     assert {"pi05", "pi0"} <= {family["name"] for family in json.loads(qi("models", "--json").stdout)}
+
+
+@pytest.mark.parametrize("command", ["serve", "inspect", "verify", "bench"])
+def test_each_command_passes_a_checkpoints_flags_to_its_family(command):
+    result = CliRunner().invoke(app, [command, "random:pi05-tiny", "--prompt-format", "json"])
+    assert result.exit_code == 1 and "--prompt-format is not for pi05" in result.output
