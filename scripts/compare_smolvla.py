@@ -7,7 +7,9 @@ checks the actions, and times both from two raw frames to actions, in turns. It 
 import sys
 import time
 from collections.abc import Callable
-from functools import partial
+from concurrent.futures import ProcessPoolExecutor
+from functools import cache
+from multiprocessing import get_context
 from pathlib import Path
 
 import numpy as np
@@ -19,7 +21,7 @@ from recordings import array, draw_observation, image
 from qi_server import Policy
 from qi_server.checks.record_reference import open_lerobot
 
-CAMERAS, TURNS = ("top", "wrist"), 5
+CAMERAS, TURNS = ("top", "wrist"), 9
 TASK = "pick up the black bowl between the plate and the ramekin and place it on the plate, please"
 
 
@@ -32,37 +34,44 @@ def save(folder: Path) -> None:
         part.save_pretrained(folder)
 
 
-def seconds(run: Callable[[], object]) -> tuple[float, float]:
-    wall, cpu = time.perf_counter(), time.process_time()
-    run()
-    return time.perf_counter() - wall, time.process_time() - cpu
+@cache
+def open_side(name: str, folder: Path, precision: str) -> Callable[[dict], dict]:
+    if name == "Qi":
+        return Policy.load(folder, device="cpu", precision=precision, self_check=False).infer
+    with stand_ins():
+        stack = open_lerobot(str(folder), "cpu")
+    # LeRobot loads this checkpoint in bf16, but for a few projections.
+    if precision == "fp32":
+        stack.module.float()
+    return lambda observation: stack.act(observation, observation["noise"])
+
+
+def take_turn(name: str, folder: Path, precision: str) -> tuple[float, np.ndarray]:
+    outline = {IMAGES + camera: image(480, 640, 3) for camera in CAMERAS} | {STATE: array("normal", 8)}
+    observation = draw_observation(outline | {"noise": array("normal", 50, 32), "task": TASK}, "compare")
+    infer, started = open_side(name, folder, precision), time.perf_counter()
+    actions = infer(observation)["actions"]
+    return time.perf_counter() - started, actions
 
 
 def main(folder: Path) -> None:
-    outline = {IMAGES + name: image(480, 640, 3) for name in CAMERAS} | {STATE: array("normal", 8)}
-    observation = draw_observation(outline | {"noise": array("normal", 50, 32), "task": TASK}, "compare")
-    with stand_ins():
-        if not folder.exists():
+    if not folder.exists():
+        with stand_ins():
             save(folder)
-        stack = open_lerobot(str(folder), "cpu")
-    actions = {}
-    # LeRobot loads this checkpoint in bf16, but for a few projections.
-    for precision in ("bf16", "fp32"):
-        if precision == "fp32":
-            stack.module.float()
-        policy = Policy.load(folder, device="cpu", precision=precision, self_check=False)
-        runs = {
-            "LeRobot": lambda: stack.act(observation, observation["noise"]),
-            "Qi": partial(policy.infer, observation),
-        }
-        actions |= {(name, precision): run()["actions"] for name, run in runs.items()}
-        turns = [[seconds(run) for run in runs.values()] for _ in range(TURNS)]
-        for name, (wall, cpu) in zip(runs, np.median(turns, 0), strict=True):
-            print(f"{name} in {precision}: {wall:.2f} s, and {cpu:.2f} s of CPU time")
-    for (name, precision), chunk in actions.items():
-        print(
-            f"{name} in {precision} is off by at most {np.abs(chunk - actions['LeRobot', 'fp32']).max():.2g}"
-        )
+    exact = None
+    for precision in ("fp32", "bf16"):
+        # In one process, each side's threads would slow the other's.
+        sides = {name: ProcessPoolExecutor(1, get_context("spawn")) for name in ("LeRobot", "Qi")}
+        turns = [
+            {name: side.submit(take_turn, name, folder, precision).result() for name, side in sides.items()}
+            for _ in range(1 + TURNS)
+        ]
+        exact = turns[0]["LeRobot"][1] if exact is None else exact
+        for name, side in sides.items():
+            seconds = np.median([turn[name][0] for turn in turns[1:]])
+            error = np.abs(turns[0][name][1] - exact).max()
+            print(f"{name} in {precision}: {seconds:.2f} s, off by {error:.2g}")
+            side.shutdown()
 
 
 if __name__ == "__main__":

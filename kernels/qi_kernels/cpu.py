@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from qi_kernels.ops import ACTIVATIONS, Activation, Ops, Picked, Span, Stream, Weight
+from qi_kernels.ops import ACTIVATIONS, NORM_EPSILON, Activation, Ops, Picked, Span, Stream, Vector, Weight
 
 SMALLEST_PACKED, SMALLEST_HEAD, FEWEST_TOKENS = 256, 64, 512
 """Below these, the reference operations serve."""
@@ -35,6 +35,15 @@ class CpuOps(Ops):
         if self.code or min(weight.matrix.shape) < SMALLEST_PACKED:
             return super().narrow(weight, codes_inputs)
         return replace(weight, matrix=torch.ops.mkldnn._reorder_linear_weight(weight.matrix, None))
+
+    def norm(self, values: Tensor, scale: Vector, epsilon: float = NORM_EPSILON) -> Stream:
+        """With one new tensor, not three: fresh pages cost more than the arithmetic."""
+        if isinstance(scale, Picked):
+            return super().norm(values, scale, epsilon)
+        normed = values.to(torch.float32, copy=True)
+        squares = torch.linalg.vector_norm(normed, dim=-1, keepdim=True).square_()
+        normed.mul_(squares.div_(len(scale)).add_(epsilon).rsqrt_()).mul_(scale)
+        return Stream(values.to(self.dtype), normed.to(self.dtype))
 
     def linear(self, x: Tensor | Stream, weight: Weight, activation: Activation = "none") -> Tensor:
         if not weight.matrix.is_mkldnn:
@@ -77,7 +86,7 @@ def _attend_by_head(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     for request, head in product(range(len(q)), range(q.shape[2])):
         query, key, value = (part[request, :, head] for part in (q, k, v))
         scores = _product(query.contiguous(), key.contiguous())
-        mixed[request, :, head] = _product(scores.softmax(1), value.contiguous().T)
+        mixed[request, :, head] = _product(torch.softmax(scores, 1, out=scores), value.contiguous().T)
     return mixed.flatten(2)
 
 

@@ -37,6 +37,10 @@ def test_linear(check, activation, which):
     check(project)
 
 
+def test_norm(check):
+    check(lambda ops: torch.stack(ops.norm(values(ops, 0, 2, 3, 40), 1 + draw(1, 40).cpu(), 0.5)[:2]))
+
+
 def test_attention_among_many_tokens(check):
     check(lambda ops: ops.attend(*values(ops, 0, 2, 512, 3, 2, 24).unbind(2)))
 
