@@ -10,7 +10,7 @@ from websockets.frames import CloseCode
 from qi_models.errors import RequestError
 from qi_server import wire
 from qi_server.calls import Chunk
-from qi_server.scheduler import Dropped, Outcome, Refusal
+from qi_server.jobs import Dropped, Outcome, Refusal
 from qi_server.sending import send_now
 from qi_server.service import Service
 

@@ -9,8 +9,8 @@ from typing import Any
 
 import PIL.Image
 
+from qi_server.jobs import Session
 from qi_server.policy import Policy
-from qi_server.scheduler import Session
 
 log = logging.getLogger(__name__)
 

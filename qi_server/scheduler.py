@@ -7,65 +7,28 @@ on a CPU.
 """
 
 import asyncio
-import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from queue import Empty
 from time import perf_counter
-from typing import Any, Literal, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 from qi_models.errors import RequestError
 from qi_server.calls import Chunk, Learning, Request
 from qi_server.health import Health
+from qi_server.jobs import Dropped, Job, Outcome, Refusal, Session
 from qi_server.metrics import Metrics
 from qi_server.motion import Plan
-from qi_server.noise import Noise
 from qi_server.observation import is_light
 from qi_server.pace import Pace
 from qi_server.policy import Policy
 from qi_server.polling import Poller
-from qi_server.turns import Place, in_order
+from qi_server.turns import in_order
 
 T = TypeVar("T")
-
-
-class Dropped(NamedTuple):
-    reason: Literal["superseded", "deadline", "reset", "stopping"]
-
-
-class Refusal(NamedTuple):
-    cause: str
-    message: str
-
-    @classmethod
-    def of(cls, error: RequestError) -> "Refusal":
-        return cls(error.cause, str(error))
-
-
-Outcome = Chunk | Dropped | Refusal
-
-
-@dataclass(eq=False)
-class Session(Place):
-    """What one episode of one connection keeps."""
-
-    noise: Noise = field(default_factory=Noise)
-    plan: Plan | None = None
-    ended: bool = False
-
-
-@dataclass(eq=False)
-class Job:
-    session: Session
-    observation: Mapping[str, Any]
-    finish: Callable[[Outcome], object]
-    """Called exactly once. It must not block, raise or call the scheduler."""
-    deadline: float = math.inf
-    tick: int | None = None
-    """With it, the chunk continues the session's last."""
 
 
 @dataclass(eq=False)

@@ -16,11 +16,12 @@ from qi_server.access import has_key
 from qi_server.calls import Chunk
 from qi_server.frame_service import FrameService
 from qi_server.health import Health
+from qi_server.jobs import Dropped, Job, Outcome, Refusal, Session
 from qi_server.metrics import Metrics, Weights
 from qi_server.noise import Noise
 from qi_server.policy import Policy
 from qi_server.polling import Poller
-from qi_server.scheduler import Dropped, Job, Outcome, Refusal, Scheduler, Session
+from qi_server.scheduler import Scheduler
 from qi_server.settings import ServerSettings
 
 log = logging.getLogger(__name__)

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 from qi_models.errors import RequestError
 from qi_server import wire
 from qi_server.fields import describe, read_count, read_seconds
+from qi_server.jobs import Dropped, Outcome, Refusal
 from qi_server.policy import NO_FRAMES
-from qi_server.scheduler import Dropped, Outcome, Refusal
 from qi_server.service import Service
 
 FIELDS = {"observe": {"id", "observation", "deadline_ms", "age_ms", "tick", "frames"}, "reset": {"seed"}}

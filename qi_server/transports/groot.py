@@ -18,7 +18,7 @@ from qi_models.interface import Floats
 from qi_server import wire
 from qi_server.access import CLOSE_SECONDS, Port
 from qi_server.fields import describe
-from qi_server.scheduler import Refusal, Session
+from qi_server.jobs import Refusal, Session
 from qi_server.service import Service
 from qi_server.transports.modalities import Modalities
 

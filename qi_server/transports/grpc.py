@@ -15,7 +15,7 @@ from pydantic_core import to_json
 from qi_models.errors import RequestError
 from qi_models.interface import Floats
 from qi_server.access import Port
-from qi_server.scheduler import Refusal
+from qi_server.jobs import Refusal
 from qi_server.sending import MAX_UNREAD_BYTES
 from qi_server.service import WATCH_SECONDS, Service
 from qi_server.streaming import Stream

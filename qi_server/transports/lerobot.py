@@ -18,7 +18,7 @@ from qi_models.interface import Floats
 from qi_server.access import DEAD_PEER_MS, Port
 from qi_server.calls import Chunk
 from qi_server.fields import read_count
-from qi_server.scheduler import Dropped, Outcome, Refusal, Session
+from qi_server.jobs import Dropped, Outcome, Refusal, Session
 from qi_server.service import Service
 from qi_server.transports.naming import Naming
 from qi_server.transports.pickles import Object, read_pickle, to_numpy

@@ -17,7 +17,7 @@ from pydantic_core import to_json
 from qi_models.errors import RequestError
 from qi_server import wire
 from qi_server.access import CLOSE_SECONDS, DEAD_PEER_MS, Port
-from qi_server.scheduler import Refusal
+from qi_server.jobs import Refusal
 from qi_server.service import Service
 
 JSON, MSGPACK = "application/json", "application/msgpack"

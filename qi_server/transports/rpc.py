@@ -10,7 +10,7 @@ from grpc import StatusCode
 
 from qi_models.errors import LoadError, RequestError
 from qi_server.access import CLOSE_SECONDS, DEAD_PEER_MS, Port
-from qi_server.scheduler import Refusal
+from qi_server.jobs import Refusal
 from qi_server.settings import ServerSettings
 
 Context = Any

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from websockets.exceptions import ConnectionClosed
 
 from qi_server import sending, streaming
-from qi_server.scheduler import Job, Session
+from qi_server.jobs import Job, Session
 from qi_server.staging import Slot
 from tests.server.live import (
     TOP,
