@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from qi_kernels.graphs import capture
+from qi_models.errors import LoadError
 from qi_models.interface import Call, Floats, Network, PromptNetwork, Stage, TokenNetwork, Variant
 from qi_models.outputs import run_stages
 from qi_models.sampler import WARM, Traced
@@ -137,6 +138,8 @@ class Engine:
             return
         inputs, key = Traced(self.inputs), (variant, self.batch)
         output = run_stages(self._stages(variant, inputs).values(), self.frames)
+        if len(output) != self.batch:  # A copy would hand one call's chunk to all.
+            raise LoadError(f"max_batch: the network gave {len(output)} results for {self.batch} calls")
         self._output[: self.batch].copy_(output, non_blocking=True)
         # A graph goes on writing to the tensors of its capture.
         if key not in self.graphs and not isinstance(variant, Warm):

@@ -9,6 +9,7 @@ import torch
 from qi_kernels.device import Gpu
 from qi_kernels.tuned import TunedOps
 from qi_models.errors import LoadError
+from qi_models.pi.network import PiNetwork
 from qi_models.registry import families
 from qi_models.sampler import Prefix
 from qi_server import Policy
@@ -77,6 +78,13 @@ def test_the_start_up_check_finds_a_fault_that_only_a_batch_has(monkeypatch, tmp
     Policy.load("random:pi05-tiny", max_batch=2, **settings)
     with pytest.raises(LoadError, match="the self-check failed"):
         Policy.load("random:pi05-tiny", max_batch=3, **settings)
+
+
+def test_a_network_that_knows_no_batches_does_not_start_with_them(monkeypatch):
+    stages = PiNetwork.stages
+    monkeypatch.setattr(PiNetwork, "stages", lambda *given: stages(*given) | {"first": lambda out: out[:1]})
+    with pytest.raises(LoadError, match="gave 1 results for 2 calls"):
+        Policy.load("random:pi05-tiny", device="cpu", steps=1, max_batch=2)
 
 
 def test_only_a_large_slot_takes_frames_that_fit_no_lane():
