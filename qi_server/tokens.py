@@ -11,6 +11,7 @@ from torch.cuda import CUDAGraph
 
 from qi_kernels.graphs import capture
 from qi_models.interface import TOKEN_STAGE, Stage, TokenNetwork
+from qi_models.outputs import run_stages
 
 Stages = Callable[[], Mapping[str, Stage]]
 """Making them gathers a batch's inputs, which each graph has to do for itself."""
@@ -60,9 +61,8 @@ class TokenLoop:
 
     def _run(self, phase: Literal["before", "token", "after"], stages: Stages, frames: Tensor) -> None:
         """The flag goes last, so the output is whole once the host sees it."""
-        named, value, batch = stages(), frames, len(frames)
+        named, batch = stages(), len(frames)
         at, each = list(named).index(TOKEN_STAGE), list(named.values())
-        for stage in {"before": each[:at], "token": [each[at]], "after": each[at + 1 :]}[phase]:
-            value = stage(value)
+        run_stages({"before": each[:at], "token": [each[at]], "after": each[at + 1 :]}[phase], frames)
         self._output[:batch].copy_(self._network.output[:batch], non_blocking=True)
         self._finished.copy_(self._network.finished, non_blocking=True)

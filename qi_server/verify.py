@@ -10,7 +10,6 @@ import torch
 from qi_kernels.cpu import CpuOps
 from qi_kernels.ops import Ops
 from qi_models.interface import Call, Floats, Model
-from qi_models.outputs import relative_error as relative_error
 from qi_server.backend import Backend
 from qi_server.engine import Engine
 

@@ -18,6 +18,7 @@ import torch
 
 from qi_models.errors import LoadError
 from qi_models.interface import Call
+from qi_models.outputs import relative_error
 from qi_models.registry import random_family
 from qi_server.bench.stages import time_ladder, time_stages
 from qi_server.bench.timing import Observations, median_interval, time_calls, time_round_trips
@@ -27,7 +28,7 @@ from qi_server.samples import sample_observation
 from qi_server.server import serving
 from qi_server.settings import PolicySettings, ServerSettings
 from qi_server.slots import BATCHES
-from qi_server.verify import encode, plain_engine, relative_error, run_calls
+from qi_server.verify import encode, plain_engine, run_calls
 
 OBSERVATIONS = 16
 CHECKED = 2

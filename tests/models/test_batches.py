@@ -9,13 +9,14 @@ import torch
 from qi_kernels.device import Gpu
 from qi_kernels.tuned import TunedOps
 from qi_models.errors import LoadError
+from qi_models.outputs import relative_error
 from qi_models.pi.network import PiNetwork
 from qi_models.registry import families
 from qi_models.sampler import Prefix
 from qi_server import Policy
 from qi_server.engine import Engine
 from qi_server.samples import sample_observation
-from qi_server.verify import plain_engine, relative_error, run_calls
+from qi_server.verify import plain_engine, run_calls
 from tests.server.live import load
 
 FAMILIES = families()

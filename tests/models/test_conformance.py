@@ -15,6 +15,7 @@ from qi_kernels.device import Gpu
 from qi_kernels.tuned import TunedOps
 from qi_models.errors import LoadError
 from qi_models.interface import Options
+from qi_models.outputs import relative_error
 from qi_models.registry import families, open_model
 from qi_server import Policy
 from qi_server.bench.floors import count_work
@@ -26,7 +27,7 @@ from qi_server.engine import Engine
 from qi_server.observation import ObservationReader
 from qi_server.samples import sample_observation
 from qi_server.settings import Settings
-from qi_server.verify import encode, plain_engine, relative_error, run_calls
+from qi_server.verify import encode, plain_engine, run_calls
 from scripts import fastwam_recordings
 from scripts.recordings import COMMITTED, TOLERANCE, draw_observation, read_cases
 from tests.models.checks import assert_refused

@@ -10,13 +10,14 @@ from typer.testing import CliRunner
 from qi_kernels.ops import Ops, Stream
 from qi_models.errors import LoadError
 from qi_models.interface import Options
+from qi_models.outputs import relative_error
 from qi_models.registry import open_model
 from qi_models.sampler import Euler, StepCache
 from qi_server import Policy
 from qi_server.bench.floors import count_work
 from qi_server.cli import app
 from qi_server.samples import sample_observation
-from qi_server.verify import encode, relative_error
+from qi_server.verify import encode
 
 
 def test_a_reused_step_adds_what_the_blocks_added_last():

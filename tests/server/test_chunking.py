@@ -15,11 +15,12 @@ from qi_kernels.device import Gpu
 from qi_kernels.tuned import TunedOps
 from qi_models import pi
 from qi_models.errors import RequestError
+from qi_models.outputs import relative_error
 from qi_models.sampler import Prefix
 from qi_server import Policy
 from qi_server.engine import Engine
 from qi_server.samples import sample_observation
-from qi_server.verify import plain_engine, relative_error, run_calls
+from qi_server.verify import plain_engine, run_calls
 from tests.server.live import TOP, load, observe, scrape, serve, stock_client
 from tests.server.test_observation import nearly_right
 from tests.server.test_wire import messages

@@ -6,11 +6,12 @@ import torch
 
 from qi_kernels.ops import Ops
 from qi_models.errors import LoadError, RequestError
+from qi_models.outputs import relative_error
 from qi_models.sampler import WARM, Euler, Prefix
 from qi_server import Policy
 from qi_server.engine import Engine, Warm
 from qi_server.samples import sample_observation
-from qi_server.verify import encode, plain_engine, relative_error
+from qi_server.verify import encode, plain_engine
 from tests.server.live import load, observe, raw_stream, scrape, serve, stock_client
 from tests.server.test_chunking import TAIL, trained_for_clamping
 

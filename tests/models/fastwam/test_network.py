@@ -9,6 +9,7 @@ from qi_kernels.ops import Ops
 from qi_kernels.tuned import TunedOps
 from qi_models.fastwam.network import Variant
 from qi_models.interface import Options
+from qi_models.outputs import relative_error
 from qi_models.registry import open_model
 from qi_server import Policy
 from qi_server.backend import Backend
@@ -16,7 +17,7 @@ from qi_server.bench.floors import count_work
 from qi_server.engine import Engine
 from qi_server.frames import FramePredictor
 from qi_server.samples import sample_observation
-from qi_server.verify import encode, plain_engine, relative_error, run_calls
+from qi_server.verify import encode, plain_engine, run_calls
 
 TINY, META = "random:fastwam-tiny", torch.device("meta")
 ORIN = Gpu("Orin", 87, 16, 163 * 1024)
